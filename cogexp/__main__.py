@@ -1,0 +1,5 @@
+import sys
+
+from cogexp.cli import main
+
+sys.exit(main())

@@ -1,0 +1,45 @@
+"""The `cogexp` command. Each tool is a module here with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from cogexp import console
+from cogexp.errors import CogexpError, ConfigError
+from cogexp.libraries import quieten
+
+TOOLS = {
+    "preview": "show how a data file is read, and which tokens are trained on",
+    "evaluate": "score GGUF files side by side",
+    "doctor": "find out why a GGUF file misbehaves",
+    "compare": "table, report and pick for any runs or sweeps",
+    "store": "show or prune what the store holds",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        prog="cogexp", epilog="To train: python -m cogexp.train +experiment=instruct"
+    )
+    tools = parser.add_subparsers(dest="tool", required=True, metavar="TOOL")
+    quieten()
+    for name, summary in TOOLS.items():
+        tool = tools.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        if list(arguments[:1]) == [name]:  # importing only this one keeps start-up quick
+            module = import_module(f"cogexp.cli.{name}")
+            module.add_arguments(tool)
+            tool.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (CogexpError, OSError) as error:
+        console.fail(str(error))
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The typed config: one dataclass for each group in conf/."""

@@ -1,0 +1,47 @@
+"""What the data stage hands to training and to scoring."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# {"text": ...}, or {"messages": [...], "tools": [...]} in OpenAI's chat shape.
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of tokens. Token i is predicted from those before it where `trained[i]` is set."""
+
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]  # never set at 0, and set at least once
+    source: str = ""  # such as "faq.csv, row 214"
+
+
+@dataclass(frozen=True)
+class Split:
+    """The training, held-out or test part of the data."""
+
+    examples: Sequence[Example]  # read from disk on demand
+    records: Sequence[Record]  # as read, before any cut: not one for each example
+    record_of: Sequence[int]  # for each example, the record in which it starts
+    key: str  # fingerprint of the tokens and their marks
+    records_key: str  # fingerprint of the records alone: the same under any tokenizer
+    max_id: int  # the largest token id, or -1
+    max_tokens: int  # the length of the longest example
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Split
+    eval: Split  # may be empty
+    test: Split | None
+
+
+def sample_indices(count: int, limit: int) -> list[int]:
+    """At most `limit` of range(count), the same in every run, so that scores can be paired."""
+    if count <= limit:
+        return list(range(count))
+    return sorted(np.random.RandomState(0).choice(count, limit, replace=False).tolist())

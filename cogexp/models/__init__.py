@@ -1,0 +1,1 @@
+"""Finding, building and saving models and their tokenizers."""

@@ -1,0 +1,170 @@
+"""What a run stores about its outcome: result.json, examples.jsonl and metrics.jsonl.
+
+Later releases must read these, so fields are only ever added, each with a default.
+A figure that was not measured is None. An interval is [low, high] at 95%.
+"""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cogexp.errors import CogexpError, first_line
+from cogexp.files import read_json, write_json, write_text
+
+SCHEMA = 1
+RESULT_FILE = "result.json"
+EXAMPLES_FILE = "examples.jsonl"
+METRICS_FILE = "metrics.jsonl"
+UNTRAINED = "untrained"
+
+T = TypeVar("T")
+
+
+@dataclass
+class TrainResult:
+    steps: int = 0
+    examples: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    tokens_per_s: float | None = None
+    peak_memory_gb: float | None = None
+    parameters: int | None = None
+    loss: float | None = None
+    eval_loss_before: float | None = None
+    eval_loss: float | None = None
+    reused: bool = False
+    resumed_from_step: int | None = None
+    key: str | None = None  # runs that share it share one trained model
+
+
+@dataclass
+class Quality:
+    """How a model does on one set of examples."""
+
+    eval_loss: float | None = None
+    eval_loss_stderr: float | None = None
+    tool_accuracy: float | None = None
+    tool_accuracy_interval: list[float] | None = None
+
+
+@dataclass
+class QuantResult(Quality):
+    """One GGUF file, and its scores on the held-out examples."""
+
+    level: str = ""
+    method: str | None = None  # None for the reference, and for files made elsewhere
+    path: str = ""
+    bytes: int = 0
+    bits_per_weight: float | None = None
+    fallback_tensors: int | None = None
+    examples: int | None = None
+    perplexity: float | None = None
+    perplexity_stderr: float | None = None
+    kld: float | None = None
+    kld_stderr: float | None = None
+    top1_agreement: float | None = None
+    top1_agreement_stderr: float | None = None
+    tokens_per_s: float | None = None
+    valid_json: float | None = None
+    test: Quality | None = None  # on data.test_path
+    findings: list[dict[str, Any]] = field(default_factory=list)  # the doctor's, on a collapse
+
+
+@dataclass
+class ExampleResult:
+    """One held-out example under one file. `id` pairs it with the same example under others."""
+
+    level: str  # a QuantResult's level, or UNTRAINED
+    id: str
+    method: str | None = None
+    split: str = "eval"  # or "test"
+    source: str = ""
+    loss: float | None = None  # mean over `tokens` trained tokens
+    tokens: int = 0
+    prompt: str | None = None  # the last turn before the answer
+    expected: str | None = None
+    reply: str | None = None
+    correct: bool | None = None  # None where no tool call is judged
+    reason: str | None = None  # why it is not correct
+
+
+@dataclass
+class RunResult:
+    status: str = "ok"  # or "failed"
+    error: str | None = None
+    train: TrainResult | None = None
+    eval_data: str | None = None
+    untrained: Quality = field(default_factory=Quality)
+    reference: str | None = None
+    quants: list[QuantResult] = field(default_factory=list)
+
+
+def finite(value: Any) -> Any:
+    """`value` with NaN and infinities as None, since JSON has no words for them."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return value
+
+
+def from_json(cls: type[T], values: dict[str, Any]) -> T:
+    """Build one of the classes above, passing over fields that a later release added."""
+    known = {item.name for item in fields(cls)}  # type: ignore[arg-type]
+    kept = {name: value for name, value in values.items() if name in known}
+    for name, nested in (("train", TrainResult), ("untrained", Quality), ("test", Quality)):
+        if kept.get(name) is not None:
+            kept[name] = from_json(nested, kept[name])
+    if "quants" in kept:
+        kept["quants"] = [from_json(QuantResult, quant) for quant in kept["quants"]]
+    return cls(**kept)
+
+
+def write_result(run: Path, result: RunResult) -> None:
+    write_json(run / RESULT_FILE, {"schema": SCHEMA, **finite(asdict(result))})
+
+
+def read_result(run: Path) -> RunResult:
+    path = run / RESULT_FILE
+    try:
+        values = read_json(path)
+        if values["schema"] > SCHEMA:
+            raise CogexpError(f"{path} is from a newer cogexp. Upgrade cogexp to read it.")
+        return from_json(RunResult, values)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CogexpError(f"{path} is not a cogexp result: {first_line(error)}") from error
+
+
+def write_examples(folder: Path, examples: Iterable[ExampleResult]) -> None:
+    write_text(folder / EXAMPLES_FILE, "".join(json_line(asdict(item)) for item in examples))
+
+
+def read_examples(folder: Path) -> list[ExampleResult]:
+    return [from_json(ExampleResult, line) for line in _read_lines(folder / EXAMPLES_FILE)]
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return _read_lines(folder / METRICS_FILE)
+
+
+def json_line(values: dict[str, Any]) -> str:
+    return json.dumps(finite(values)) + "\n"
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    # What follows the last newline is nothing, or a line that its run is still writing.
+    *lines, _ = path.read_text(encoding="utf-8", errors="replace").split("\n")
+    values = []
+    for number, line in enumerate(lines, 1):
+        try:
+            values.append(json.loads(line))
+        except ValueError as error:
+            raise CogexpError(f"{path}, line {number} is damaged: {error}") from error
+    return values

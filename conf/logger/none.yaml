@@ -1,0 +1,2 @@
+# The run folder still gets metrics.jsonl, result.json and report.html.
+name: none

@@ -1,0 +1,142 @@
+"""A loaded model and its context. Child only."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cogexp.errors import LlamaError
+from cogexp.llama.failures import DecodeError
+from cogexp.llama.library import lib, new_error
+from cogexp.llama.runtime import Runtime, default_threads
+from cogexp.llama.vocabulary import Overrides, Vocabulary
+
+Logits = NDArray[np.float32]
+
+
+class Entry(NamedTuple):
+    """One token of a batch."""
+
+    token: int
+    position: int
+    sequence: int = 0
+    wants_logits: bool = False
+
+
+class Model(Vocabulary):
+    def __init__(
+        self,
+        path: Path,
+        runtime: Runtime | None = None,
+        overrides: Overrides | None = None,
+        adjust: Callable[[Any], None] | None = None,
+    ) -> None:
+        """`adjust` may change the llama_context_params, as for an evaluation callback."""
+        self.runtime = runtime or Runtime()
+        super().__init__(path, overrides)
+        params = self._context_params()
+        if adjust:
+            adjust(params)
+        self.context = lib.llama_init_from_model(self.handle, params)
+        if not self.context:
+            super().close()
+            raise self._load_error(f"make a context of {self.runtime.context} tokens for")
+        self.context_size: int = lib.llama_n_ctx(self.context)
+        self.batch_size: int = lib.llama_n_batch(self.context)
+        self.trained_context: int = lib.llama_model_n_ctx_train(self.handle)
+        # A recurrent state cannot go back to an earlier token.
+        self.can_rewind = not (
+            lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle)
+        )
+        self._memory = lib.llama_get_memory(self.context)
+        self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
+
+    def _load_params(self) -> Any:
+        params = lib.llama_model_default_params()
+        layers = self.runtime.gpu_layers
+        params.n_gpu_layers = -1 if layers == "auto" else int(layers)
+        return params
+
+    def _context_params(self) -> Any:
+        runtime, params = self.runtime, lib.llama_context_default_params()
+        params.n_ctx = runtime.context
+        params.n_batch = runtime.batch
+        params.n_ubatch = min(runtime.batch, 512)
+        # One more sequence holds the prefix that the others share, in one cache for them all.
+        params.n_seq_max = runtime.sequences + 1
+        params.kv_unified = True
+        params.n_threads = params.n_threads_batch = runtime.threads or default_threads()
+        if runtime.flash_attention is not None:
+            params.flash_attn_type = int(runtime.flash_attention)
+        return params
+
+    def close(self) -> None:
+        if self.context:
+            lib.llama_batch_free(self._batch)
+            lib.llama_free(self.context)
+            self.context = None
+        super().close()
+
+    def decode(self, entries: Sequence[Entry]) -> Logits:
+        """One call of llama_decode: [entries that want logits, vocabulary], until the next call."""
+        if len(entries) > self.batch_size:
+            raise LlamaError(f"{len(entries)} tokens do not fit a batch of {self.batch_size}.")
+        batch = self._batch
+        batch.n_tokens = len(entries)
+        tokens, positions, counts = batch.token, batch.pos, batch.n_seq_id
+        sequences, wanted = batch.seq_id, batch.logits
+        for index, entry in enumerate(entries):
+            tokens[index], positions[index], sequences[index][0], wanted[index] = entry
+            counts[index] = 1
+        if code := lib.llama_decode(self.context, batch):
+            raise self._decode_error(code)
+        rows = sum(entry.wants_logits for entry in entries)
+        if not rows:
+            return np.empty((0, self.size), np.float32)
+        logits = lib.llama_get_logits(self.context)
+        if not logits:
+            raise LlamaError(f"{self.path} gives no logits: it is not a model that writes text.")
+        return np.ctypeslib.as_array(logits, (rows, self.size))
+
+    def _decode_error(self, code: int) -> DecodeError:
+        reason = f"its context of {self.context_size} tokens is full"
+        if code != 1:
+            reason = new_error() or "it gave no reason"
+        error = DecodeError(f"llama_decode returned {code} for {self.path}: {reason}")
+        error.code, error.reason = code, reason
+        return error
+
+    def feed(self, ids: Sequence[int], start: int = 0, sequence: int = 0) -> None:
+        """Add ids[start:] to a sequence that holds ids[:start]."""
+        for first in range(start, len(ids), self.batch_size):
+            positions = range(first, min(first + self.batch_size, len(ids)))
+            self.decode([Entry(int(ids[at]), at, sequence) for at in positions])
+
+    def logits(self, ids: Sequence[int]) -> Logits:
+        """[len(ids), vocabulary], from an empty context. Row i predicts token i + 1."""
+        self.clear()
+        result = np.empty((len(ids), self.size), np.float32)
+        for first in range(0, len(ids), self.batch_size):
+            end = min(first + self.batch_size, len(ids))
+            result[first:end] = self.decode(
+                [Entry(int(ids[at]), at, 0, True) for at in range(first, end)]
+            )
+        return result
+
+    def clear(self) -> None:
+        lib.llama_memory_clear(self._memory, False)
+
+    def rewind(self, sequence: int, length: int) -> None:
+        """Keep a sequence's first `length` tokens."""
+        if not lib.llama_memory_seq_rm(self._memory, sequence, length or -1, -1):
+            raise LlamaError(f"llama.cpp cannot take tokens back from a context of {self.path}.")
+
+    def share(self, source: int, target: int) -> None:
+        """Start an empty sequence with all the tokens of another. They take no more room."""
+        lib.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+
+    def synchronize(self) -> None:
+        """Wait for a GPU to finish, before reading a clock."""
+        lib.llama_synchronize(self.context)

@@ -1,0 +1,51 @@
+"""What a file really holds, which can be far from what its level's name suggests."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf import LlamaFileType
+
+from cogexp.llama.header import TensorInfo, bits_per_weight, read_shards
+
+_NARROW_LEVELS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL")  # in blocks of 32, not 256
+_OTHER_BLOCKS = {"F32": 1, "F16": 1, "BF16": 1, "MXFP4_MOE": 32, "Q2_0": 64, "Q1_0": 128}
+# Levels that llama.cpp has and the gguf package does not list yet.
+_NEWER_LEVELS = {41: "Q2_0"}
+
+
+@dataclass(frozen=True)
+class Weights:
+    level: str  # as the file names it, or "unknown"
+    bytes: int  # of all its parts
+    bits_per_weight: float
+    tensors: int
+    fallback_tensors: int  # those whose rows do not fit the level's blocks
+
+
+def weigh(path: Path) -> Weights:
+    shards = read_shards(path)
+    tensors = [tensor for shard in shards for tensor in shard.tensors]
+    level = _level(shards[0].metadata.get("general.file_type"))
+    block = 32 if level in _NARROW_LEVELS else _OTHER_BLOCKS.get(level, 256)
+    # llama.cpp picks the head's type by its width, so the head never has to fall back.
+    names = {tensor.name for tensor in tensors}
+    head = "output.weight" if "output.weight" in names else "token_embd.weight"
+    fallbacks = [item for item in tensors if item.name != head and _fell_back(item, block)]
+    return Weights(
+        level=level,
+        bytes=sum(shard.size for shard in shards),
+        bits_per_weight=bits_per_weight(shards),
+        tensors=len(tensors),
+        fallback_tensors=0 if level == "unknown" else len(fallbacks),
+    )
+
+
+def _level(file_type: object) -> str:
+    names = _NEWER_LEVELS | {int(kind): kind.name for kind in LlamaFileType}
+    name = names.get(file_type, "unknown") if isinstance(file_type, int) else "unknown"
+    return name.removeprefix("MOSTLY_").removeprefix("ALL_")
+
+
+def _fell_back(tensor: TensorInfo, block: int) -> bool:
+    # Norms, biases and position tables are never quantized, and stay in F32.
+    return len(tensor.shape) > 1 and tensor.type_name != "F32" and tensor.shape[0] % block != 0

@@ -3,9 +3,23 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from cogexp.config.rules import Section, check_choice, one_of
+from cogexp.config.rules import Section, check_choice, number, one_of
+from cogexp.errors import ConfigError
 
-LEVELS = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K")
+# Listed here so that a config is checked without loading llama.cpp. Tests hold both to it.
+NEED_IMATRIX = (
+    *("IQ3_XS", "IQ3_XXS", "Q2_K_S"),
+    *("IQ2_M", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
+)
+UNQUANTIZED = ("F32", "F16", "BF16")
+LEVELS = (
+    *("Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
+    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "MXFP4_MOE"),
+    *("Q3_K_L", "Q3_K_M", "Q3_K_S", "IQ3_M", "IQ3_S"),
+    *("Q2_K", "Q2_0", "TQ2_0", "TQ1_0", "Q1_0"),
+    *NEED_IMATRIX,
+    *UNQUANTIZED,
+)
 
 
 @dataclass
@@ -13,17 +27,34 @@ class QuantizingConfig(Section):
     prefix: ClassVar[str] = "gguf_eval."
 
     reference: str = one_of("F16", "BF16")
-    converter: str | None = None
+    converter: str | None = None  # llama.cpp's convert_hf_to_gguf.py, for other architectures
     quant: Any = field(default_factory=lambda: ["Q8_0", "Q4_K_M", "Q4_0"])  # one level or a list
     method: str = one_of("plain", "imatrix")
-    calibration: str | None = None
+    calibration: str | None = None  # default: the training data
+    calibration_tokens: int = number(16384, at_least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for level in self.levels:
-            check_choice("gguf_eval.quant", level, LEVELS)
+            check_level(level, self)
 
     @property
     def levels(self) -> list[str]:
-        listed = self.quant if isinstance(self.quant, list) else [self.quant]
-        return list(dict.fromkeys(str(level).upper() for level in listed))
+        """The files to make besides the reference, each once."""
+        if self.quant is None:
+            return []
+        listed = self.quant if isinstance(self.quant, list | tuple) else [self.quant]
+        named = dict.fromkeys(str(level).upper() for level in listed)
+        return [level for level in named if level != self.reference]
+
+    @property
+    def calibrates(self) -> bool:
+        return self.method != "plain" and any(level not in UNQUANTIZED for level in self.levels)
+
+
+def check_level(level: str, cfg: QuantizingConfig) -> None:
+    check_choice("gguf_eval.quant", level, LEVELS)
+    if level in NEED_IMATRIX and cfg.method == "plain":
+        raise ConfigError(
+            f"gguf_eval.quant={level} needs an importance matrix. Add gguf_eval.method=imatrix."
+        )

@@ -1,0 +1,1 @@
+"""Making smaller GGUF files from the reference file."""

@@ -1,0 +1,112 @@
+"""Finding the settings under which llama.cpp cuts text as the real tokenizer does.
+
+GGUF cannot hold a splitting rule, only the name of one that is built into llama.cpp. So each
+is tried on awkward text, which needs no table of known models.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tokenizers import Tokenizer, normalizers
+
+from cogexp.export.failures import Unsupported
+from cogexp.export.probes import probe_chats, probe_texts
+from cogexp.export.readback import Ids, try_splittings
+from cogexp.export.vocabulary import MODEL, SPACE, Splitting, Vocabulary, tokenizer_spec
+from cogexp.llama.child import run_in_child
+
+# One name for each rule. The common ones lead: older builds of llama.cpp know them too.
+_WHOLE_WORDS_FIRST = ("llama-bpe", "tekken", "glm4", "inkling2", "minicpm5", "youtu")
+_MERGES_ONLY = (
+    *("gpt-2", "smollm", "qwen2", "dbrx", "gpt-4o", "qwen35", "default", "falcon"),
+    *("deepseek-llm", "deepseek-coder", "deepseek-v3", "bloom", "viking", "chatglm-bpe"),
+    *("seed-coder", "bailingmoe", "superbpe", "tiny_aya", "exaone-moe", "jais-2", "afmoe"),
+)
+_PRE = "tokenizer.ggml.pre"
+_SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
+PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
+_SENTENCEPIECE: list[Splitting] = [
+    {MODEL: "llama", _PRE: "default", _SPACE_PREFIX: True},
+    {MODEL: "llama", _PRE: "default", _SPACE_PREFIX: False},
+    # A space before the text but none after special tokens: only recent builds have this.
+    {MODEL: "gpt2", _PRE: "domyn-small", PREPEND_SCHEME: "first"},
+]
+
+
+def find_splitting(tokenizer: Any, vocabulary: Vocabulary) -> Splitting:
+    prompts = [chat.prompt for chat in probe_chats(tokenizer)]
+    texts = probe_texts(tokenizer, len(vocabulary.tokens))
+    wanted = real_ids(tokenizer, texts + prompts)
+    candidates = _candidates(vocabulary)
+    with TemporaryDirectory(prefix="cogexp-") as folder:
+        path = Path(folder) / "vocabulary.gguf"
+        vocabulary.write_alone(path)
+        results = run_in_child(
+            try_splittings, path, candidates, texts + prompts, wanted, doing="trying tokenizers"
+        )
+    if results[-1] == wanted:
+        return candidates[len(results) - 1]
+    count = len(texts)
+    for candidate, ids in zip(candidates, results, strict=True):
+        if ids[count:] == wanted[count:] and differs_in_space_only(tokenizer, texts, ids[:count]):
+            return candidate
+    nearest = max(results, key=lambda ids: sum(map(list.__eq__, ids, wanted)))
+    raise Unsupported(
+        "none of llama.cpp's pre-tokenizers splits text as its tokenizer does. With the nearest, "
+        + first_difference(tokenizer, wanted, nearest)
+    )
+
+
+def _candidates(vocabulary: Vocabulary) -> list[Splitting]:
+    if not vocabulary.byte_level:
+        return _SENTENCEPIECE
+    names: tuple[str, ...] = _MERGES_ONLY + _WHOLE_WORDS_FIRST
+    if vocabulary.whole_words_first:
+        names = _WHOLE_WORDS_FIRST + _MERGES_ONLY
+    return [{MODEL: "gpt2", _PRE: name} for name in names]
+
+
+def real_ids(tokenizer: Any, texts: list[str]) -> Ids:
+    return tokenizer(texts, add_special_tokens=False)["input_ids"]
+
+
+def differs_in_space_only(tokenizer: Any, texts: list[str], ids: Ids) -> bool:
+    """Whether `ids` are the tokenizer's, but for where SentencePiece's opening space goes.
+
+    llama.cpp puts it before every stretch of text or before none. tokenizer.json has more ways.
+    """
+    return any(
+        ids == [found.ids for found in variant.encode_batch(texts, add_special_tokens=False)]
+        for variant in _with_plain_spacing(tokenizer_spec(tokenizer))
+    )
+
+
+def _with_plain_spacing(spec: dict[str, Any]) -> Iterator[Tokenizer]:
+    splitter = spec["pre_tokenizer"] or {}
+    if splitter.get("type") != "Metaspace" or splitter.get("split") or spec["normalizer"]:
+        return
+    # Normalized added tokens would take the opening space in.
+    added = [token | {"normalized": False} for token in spec["added_tokens"]]
+    for opening in ([normalizers.Prepend(SPACE)], []):
+        variant = Tokenizer.from_str(
+            json.dumps(spec | {"pre_tokenizer": None, "added_tokens": added})
+        )
+        variant.normalizer = normalizers.Sequence([*opening, normalizers.Replace(" ", SPACE)])
+        yield variant
+
+
+def first_difference(tokenizer: Any, wanted: Ids, got: Ids) -> str:
+    """The first place at which llama.cpp's tokens part from the real ones, in words."""
+    real, ours = next(pair for pair in zip(wanted, got, strict=True) if pair[0] != pair[1])
+    at = next(
+        (index for index, (a, b) in enumerate(zip(real, ours, strict=False)) if a != b),
+        min(len(real), len(ours)),
+    )
+    near = slice(max(0, at - 1), at + 3)
+    return (
+        f"{tokenizer.decode(real[near])!r} is {tokenizer.convert_ids_to_tokens(real[near])} in "
+        f"the tokenizer and {tokenizer.convert_ids_to_tokens(ours[near])} in llama.cpp"
+    )

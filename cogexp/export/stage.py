@@ -1,0 +1,122 @@
+"""The export stage: a saved model becomes a verified GGUF file."""
+
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from cogexp import console
+from cogexp.config.quantizing import QuantizingConfig
+from cogexp.errors import ExportError
+from cogexp.export.architectures import start_file
+from cogexp.export.chats import end_of_turn
+from cogexp.export.checkpoint import read_config
+from cogexp.export.converter import Converter
+from cogexp.export.modelfile import write_modelfile
+from cogexp.export.probes import probe_chats
+from cogexp.export.splitting import PREPEND_SCHEME, find_splitting, real_ids
+from cogexp.export.verify import TOLERANCE, verify_logits, verify_tokenizer
+from cogexp.export.vocabulary import Splitting, Vocabulary, read_vocabulary, tokenizer_spec
+from cogexp.export.writer import write_gguf
+from cogexp.llama.files import GgufFile
+from cogexp.llama.runtime import llama_version
+from cogexp.models.tokenizer import load_tokenizer
+from cogexp.store import Store, fingerprint
+
+__all__ = ["check_exportable", "export", "write_modelfile"]
+
+VERSION = 1
+
+# A run meets one tokenizer three times: before training, trained and untrained.
+_splittings: dict[str, Splitting] = {}
+
+
+def check_exportable(model_config: Any, tokenizer: Any, cfg: QuantizingConfig) -> None:
+    """Refuse now what `export` would refuse after training, whatever the weights become."""
+    if model_config is None:
+        raise ExportError(
+            "Only transformers models can be exported to GGUF, and this one is a module of your "
+            "own. Pass gguf_eval=none to train it without exporting."
+        )
+    size = max(tokenizer.get_vocab().values()) + 1  # training makes room for added tokens
+    with TemporaryDirectory(prefix="cogexp-") as folder:
+        path = Path(folder) / "vocabulary.gguf"
+        if cfg.converter:
+            Converter(cfg.converter).convert_tokenizer(model_config, tokenizer, size, path)
+        else:
+            start_file(model_config)
+            _vocabulary(tokenizer, model_config, size).write_alone(path)
+        verify_tokenizer(path, tokenizer, size)
+
+
+def export(
+    model: Path,
+    model_key: str,
+    cfg: QuantizingConfig,
+    store: Store,
+    tokenizer: Any = None,
+    label: str = "",
+) -> GgufFile:
+    """The model in the folder `model` as a reference file, with `tokenizer` in place of its own."""
+    if tokenizer is None:
+        tokenizer = load_tokenizer(model)
+    level = cfg.reference
+    label = label or f"the {level} file"
+    converter = Converter(cfg.converter) if cfg.converter else None
+
+    def make(folder: Path) -> None:
+        path = folder / f"{level}.gguf"
+        config = read_config(model)
+        size = config.get_text_config().vocab_size
+        _check_size(model, tokenizer, size)
+        if converter:
+            converter.convert(model, config, tokenizer, level, path)
+        else:
+            write_gguf(model, config, _vocabulary(tokenizer, config, size), level, path)
+        verify_tokenizer(path, tokenizer, size)
+        error = verify_logits(path, model, tokenizer, level)
+        console.say(
+            f"Exported {label} ({console.size(path.stat().st_size)}). Verified in llama.cpp: "
+            f"logits within {error:.2%} (limit {TOLERANCE[level]:.0%})."
+        )
+
+    inputs = {
+        "version": VERSION,
+        "model": model_key,
+        "tokenizer": _tokenizer_key(tokenizer),
+        "level": level,
+        "converter": converter and converter.key(),
+        "llama.cpp": llama_version(),
+    }
+    entry = store.get("export", inputs, make, label)
+    return GgufFile(entry.path / f"{level}.gguf", entry.key, level)
+
+
+def _vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary:
+    vocabulary = read_vocabulary(tokenizer, config, size)
+    key = _tokenizer_key(tokenizer)
+    if key not in _splittings:
+        _splittings[key] = find_splitting(tokenizer, vocabulary)
+        if PREPEND_SCHEME in _splittings[key]:
+            console.warn(
+                "this tokenizer needs a recent llama.cpp: older builds refuse the exported file."
+            )
+    return replace(vocabulary, splitting=_splittings[key])
+
+
+def _tokenizer_key(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = tokenizer_spec(tokenizer) if backend else tokenizer.get_vocab()
+    return fingerprint([rules, tokenizer.special_tokens_map, tokenizer.chat_template])
+
+
+def _check_size(model: Path, tokenizer: Any, size: int) -> None:
+    """Spare added tokens may lack an embedding, as Gemma 3's image token does. Others may not."""
+    prompts = [chat.prompt for chat in probe_chats(tokenizer)]
+    needed = [id for ids in real_ids(tokenizer, ["", *prompts]) for id in ids]
+    needed += [tokenizer.vocab_size - 1, tokenizer.eos_token_id or 0, end_of_turn(tokenizer) or 0]
+    if max(needed) >= size:
+        raise ExportError(
+            f"{model}: the tokenizer uses the id {max(needed)}, but the model has embeddings for "
+            f"{size} tokens. Call resize_token_embeddings() and save the model again."
+        )

@@ -1,0 +1,140 @@
+"""Proof that llama.cpp reads a file as the model that it was made from.
+
+Scores cannot give this: a fault in the reference file is in every quantized file too.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.utils import parametrize
+from transformers import AutoModelForCausalLM
+
+from cogexp import console
+from cogexp.data.templates import PINNED_DATE, added_bos, encode
+from cogexp.errors import ModelError, first_line
+from cogexp.export.chats import end_of_turn
+from cogexp.export.failures import Mismatch
+from cogexp.export.probes import AWKWARD, Chat, probe_chats, probe_texts
+from cogexp.export.readback import Reading, read_logits, read_tokenizer
+from cogexp.export.splitting import differs_in_space_only, first_difference, real_ids
+from cogexp.llama.child import run_in_child
+from cogexp.llama.header import read_header
+from cogexp.llama.template import render_chat
+
+# llama.cpp rounds activations to the weights' type, which has 11 bits in F16 and 8 in BF16.
+TOLERANCE = {"F16": 0.01, "BF16": 0.05}
+_LOGIT_TOKENS = 128
+_PROSE = (
+    "The old harbour town wakes early. By six the boats are out, and the baker on the corner has "
+    "sold her first twenty loaves. Visitors who come by the morning train often ask the way to "
+    "the lighthouse, and the answer is always the same: follow the wall until the town ends."
+)
+_OTHER_WAYS = (
+    "The file is not used. gguf_eval.converter chooses between cogexp's writer and llama.cpp's "
+    "converter, and gguf_eval=none skips the export."
+)
+
+
+def verify_tokenizer(path: Path, tokenizer: Any, size: int) -> None:
+    """Token ids, prompts and the end of a turn, for a model with `size` tokens."""
+    texts, chats = probe_texts(tokenizer, size), probe_chats(tokenizer)
+    prompts = [chat.prompt for chat in chats]
+    reading = run_in_child(read_tokenizer, path, texts, prompts, doing="verifying the tokenizer")
+    _check_ids(reading, tokenizer, texts)
+    _check_ending(reading, tokenizer)
+    for chat, ids in zip(chats, reading.prompt_ids, strict=True):
+        _check_prompt(reading, tokenizer, chat, ids)
+
+
+def _check_ids(reading: Reading, tokenizer: Any, texts: list[str]) -> None:
+    wanted = real_ids(tokenizer, texts)
+    if reading.ids != wanted:
+        difference = first_difference(tokenizer, wanted, reading.ids)
+        if not differs_in_space_only(tokenizer, texts, reading.ids):
+            raise Mismatch("token ids", difference, _OTHER_WAYS)
+        console.warn(
+            f"llama.cpp places SentencePiece's opening space in its own way: {difference}. "
+            "Nothing else differs."
+        )
+    if reading.added_bos != (bos := added_bos(tokenizer)):
+        evidence = (
+            f"the tokenizer opens a text with the id {bos}, llama.cpp with {reading.added_bos}"
+        )
+        raise Mismatch("BOS token", evidence, _OTHER_WAYS)
+
+
+def _check_ending(reading: Reading, tokenizer: Any) -> None:
+    for token in (end_of_turn(tokenizer), tokenizer.eos_token_id):
+        if token is not None and token not in reading.end_tokens:
+            name = tokenizer.convert_ids_to_tokens(token)
+            raise Mismatch("end-of-turn token", f"llama.cpp would not stop at {name}", _OTHER_WAYS)
+
+
+def _check_prompt(reading: Reading, tokenizer: Any, chat: Chat, ids: list[int]) -> None:
+    name = "tool_use" if chat.tools and "tool_use" in reading.templates else "default"
+    if name not in reading.templates:
+        raise Mismatch("chat template", "the file has none", _OTHER_WAYS)
+    prompt = render_chat(
+        reading.templates[name],
+        chat.messages,
+        chat.tools,
+        bos_token=reading.bos_text,
+        eos_token=reading.eos_text,
+        strftime_now=PINNED_DATE.strftime,
+    )
+    if prompt != chat.prompt:
+        pairs = enumerate(zip(prompt, chat.prompt, strict=False))
+        at = next((i for i, (a, b) in pairs if a != b), min(len(prompt), len(chat.prompt)))
+        near = slice(max(0, at - 20), at + 30)
+        evidence = f"the tokenizer writes {chat.prompt[near]!r}, and the file {prompt[near]!r}"
+        raise Mismatch("chat template", evidence, _OTHER_WAYS)
+    if ids != (wanted := encode(tokenizer, chat.prompt)):
+        raise Mismatch("prompt's ids", first_difference(tokenizer, [wanted], [ids]), _OTHER_WAYS)
+
+
+def verify_logits(path: Path, model: Path, tokenizer: Any, level: str) -> float:
+    """The file's logit error against transformers in fp32, if it is within tolerance."""
+    header = read_header(path)
+    context = header.metadata.get(f"{header.architecture}.context_length", _LOGIT_TOKENS)
+    size = len(header.metadata["tokenizer.ggml.tokens"])
+    text = "\n".join((_PROSE, *AWKWARD))
+    ids = [id for id in tokenizer.encode(text) if id < size][: min(context, _LOGIT_TOKENS)]
+    got = run_in_child(read_logits, path, ids, doing="verifying the logits")
+    # llama.cpp's converter drops the padding of some vocabularies.
+    error = logit_error(reference_logits(model, ids)[:, : got.shape[1]], got)
+    if not error <= TOLERANCE[level]:
+        evidence = f"they are off by {error:.1%} of their spread; {TOLERANCE[level]:.0%} is allowed"
+        remedy = _OTHER_WAYS
+        if level == "F16" and not np.isfinite(got).all():
+            evidence, remedy = "they overflow in F16", "Pass gguf_eval.reference=BF16."
+        raise Mismatch("logits", evidence, remedy)
+    return error
+
+
+def logit_error(wanted: NDArray[np.float32], got: NDArray[np.float32]) -> float:
+    """RMS error over RMS spread, with each position's mean removed, since softmax ignores it."""
+    error = (got - wanted).var(axis=1).mean(dtype=np.float64)
+    return float(np.sqrt(error / max(wanted.var(axis=1).mean(dtype=np.float64), 1e-12)))
+
+
+class _AsFloat32(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
+
+
+def reference_logits(folder: Path, ids: list[int]) -> NDArray[np.float32]:
+    """transformers' logits in fp32. Weights stay in their mapped file, and widen on each use."""
+    try:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", trust_remote_code=False)
+    except Exception as error:  # transformers has no common class for what it cannot load
+        raise ModelError(
+            f"{folder}: transformers cannot load the model to verify it: {first_line(error)}"
+        ) from error
+    for module in list(model.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            parametrize.register_parametrization(module, name, _AsFloat32(), unsafe=True)
+    with torch.no_grad():
+        return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()

@@ -1,0 +1,1 @@
+"""From run folders to tables, a pick, report.html and dashboards."""

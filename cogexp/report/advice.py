@@ -1,0 +1,175 @@
+"""The pick in words: the same sentences for the terminal, the page and the dashboard."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cogexp import console
+from cogexp.report.pick import MOST_EXAMPLES
+from cogexp.report.ranking import TOO_BIG, Ranking
+from cogexp.report.rows import Row
+from cogexp.report.runs import UNFINISHED
+from cogexp.report.seeds import over_seeds
+from cogexp.report.settings import LR, show
+
+
+@dataclass
+class Advice:
+    status: str  # "decided", "undecided" or "none"
+    headline: str
+    reason: str
+    notes: list[str] = field(default_factory=list)
+
+
+def advise(ranking: Ranking, rows: Sequence[Row]) -> Advice:
+    """`rows` are all of the comparison's, with the jobs that failed."""
+    pick, on = ranking.pick, f" on data {ranking.data}" if ranking.data else ""
+    if pick is None:
+        return Advice("none", f"No pick{on}", _why_none(ranking))
+    score = f"{ranking.metric.title} {ranking.metric.show(ranking.value(pick))}"
+    what = f"{pick.name}, {console.size(pick.scores.bytes)}, {score}"
+    notes = [*_on_test(ranking), *_on_edge(ranking, rows), *_cautions(ranking, pick, rows)]
+    if ranking.decided:
+        notes = [*_on_more_examples(ranking), *notes]
+        return Advice("decided", f"Pick{on}: {what}", _why_decided(ranking, pick), notes)
+    reason = " ".join([_why_undecided(ranking), *_on_more_examples(ranking)])
+    return Advice("undecided", f"Pick{on} (undecided): {what}", reason, notes)
+
+
+def near(path: Path) -> str:
+    """The shortest way to name `path` from where the user is."""
+    path = path.absolute()
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _why_none(ranking: Ranking) -> str:
+    metric = ranking.metric
+    if not ranking.scored:
+        return f"No file has a {metric.title} for each example, so none can be ranked."
+    if ranking.best is None:
+        smallest = min(ranking.scored, key=lambda row: row.scores.bytes)
+        return (
+            f"No file fits pick.max_mb={show(ranking.cfg.max_mb)}. "
+            f"The smallest is {smallest.name}, at {console.size(smallest.scores.bytes)}."
+        )
+    files = "file within the budget" if ranking.cfg.max_mb else "file"
+    if ranking.untrained is None:
+        return "Training did not lower the held-out loss. Try another optimizer.lr, or more steps."
+    best, bar = ranking.value(ranking.best), ranking.value(ranking.untrained)
+    noise = ", but its unquantized model does not win" if metric.beats(best, bar) else ""
+    return (
+        f"Nothing beats the untrained model's {metric.title} of {metric.show(bar)}: the best "
+        f"{files} has {metric.show(best)}{noise}. Try another optimizer.lr, or more steps."
+    )
+
+
+def _the_best(ranking: Ranking) -> str:
+    budget = ranking.cfg.max_mb
+    return f"the best under {show(budget)} MB" if budget else "the best"
+
+
+def _why_decided(ranking: Ranking, pick: Row) -> str:
+    metric, best = ranking.metric, ranking.best
+    if sum(row.verdict != TOO_BIG for row in ranking.scored) == 1:
+        return f"It is the only file{' within the budget' if ranking.cfg.max_mb else ''}."
+    assert best is not None and pick.gap is not None and pick.gap_interval is not None
+    if best is pick:
+        standing = "It scored best itself"
+    elif pick.gap < 1e-9:
+        standing = f"It ties with {best.name}"
+    else:
+        standing = f"It is {metric.show_gap(pick.gap)} behind {best.name}"
+    return (
+        f"It is the smallest file shown to be within {metric.show_gap(ranking.tolerance)} of "
+        f"{_the_best(ranking)}. {standing} on {ranking.examples:,} examples; at 95% confidence, "
+        f"its true gap is at most {metric.show_gap(pick.gap_interval[1])}."
+    )
+
+
+def _why_undecided(ranking: Ranking) -> str:
+    count = f"{ranking.examples:,} example{'s' * (ranking.examples != 1)}"
+    return (
+        f"On {count}, no smaller file is shown to be within "
+        f"{ranking.metric.show_gap(ranking.tolerance)} of {_the_best(ranking)}, so this is the "
+        "safest one: the least quantized file of the best model."
+    )
+
+
+def _on_more_examples(ranking: Ranking) -> Iterator[str]:
+    file, more = ranking.open_file, ranking.more_examples
+    if file is None:
+        return
+    about = f"{file.name}, {console.size(file.scores.bytes)}"
+    if more is None:
+        yield (
+            f"{about}, lies so near the tolerance that {MOST_EXAMPLES:,} examples would not "
+            f"settle it. Change {ranking.metric.tolerance_key}."
+        )
+        return
+    outcome = "good enough" if (file.gap or 0) < ranking.tolerance else "too far behind"
+    limit = file.run.config.get("gguf_eval.max_examples")
+    capped = isinstance(limit, int) and limit < ranking.examples + more
+    yield (
+        f"About {more:,} more held-out examples like these would show {about}, to be {outcome}"
+        + (" (raise gguf_eval.max_examples too)." if capped else ".")
+    )
+
+
+def _on_test(ranking: Ranking) -> Iterator[str]:
+    test, metric = ranking.test, ranking.metric
+    if test is None:
+        return
+    score = f"{metric.title} {metric.show(test.score)} on {test.examples:,} examples"
+    rivals = " and ".join(
+        f"{row.name} at {metric.show(value)}"
+        for row in test.rivals
+        if row.scores.test and (value := metric.of(row.scores.test)) is not None
+    )
+    yield {
+        None: f"On the test data, it has {score}.",
+        "confirmed": f"The test data confirms it: {score}, within the tolerance of {rivals}.",
+        "inconclusive": f"The test data is too thin to confirm it: {score}, against {rivals}.",
+        "contradicted": f"The test data contradicts it: {score}, too far behind {rivals}.",
+    }[test.outcome]
+
+
+def _on_edge(ranking: Ranking, rows: Sequence[Row]) -> Iterator[str]:
+    # A rate that diverged was tried too: it closes the range on its side.
+    tried = [row for row in rows if row in ranking.files or row.is_trouble]
+    rates = {rate for row in tried if isinstance(rate := row.settings.get(LR), int | float)}
+    models = [row for row in ranking.scored if row.is_reference] or ranking.scored
+    groups = [group for group in over_seeds(models) if group.settings.get(LR) in rates]
+    if len(rates) < 2 or not groups:
+        return
+
+    def mean_merit(members: Sequence[Row]) -> list[float]:
+        merits = zip(*map(ranking.merit, members), strict=True)
+        return [round(sum(values) / len(members), 9) for values in merits]
+
+    best = min(groups, key=lambda group: mean_merit(group.rows)).settings[LR]
+    if best in (min(rates), max(rates)):
+        side, beyond = ("highest", best * 3) if best == max(rates) else ("lowest", best / 3)
+        yield (
+            f"The best learning rate, {show(best)}, is the {side} that was tried, so a better one "
+            f"may lie beyond the range. Try {LR}={show(float(f'{beyond:.0e}'))} too."
+        )
+
+
+def _cautions(ranking: Ranking, pick: Row, rows: Sequence[Row]) -> Iterator[str]:
+    metric = ranking.metric
+    overall = min(ranking.scored, key=ranking.merit)
+    if overall.verdict == TOO_BIG and metric.beats(ranking.value(overall), ranking.value(pick)):
+        yield (
+            f"The budget leaves out {overall.name}, {console.size(overall.scores.bytes)}, "
+            f"which has {metric.show(ranking.value(overall))}."
+        )
+    if ranking.gain_shown is False and ranking.untrained is not None:
+        yield (
+            f"Its gain over the untrained model's {metric.show(ranking.value(ranking.untrained))} "
+            "is too small for these examples to confirm."
+        )
+    if waiting := sum(row.kind == UNFINISHED for row in rows):
+        yield f"This may change: {waiting} {'job has' if waiting == 1 else 'jobs have'} not finished."
+    if pick.path is None or not pick.path.exists():
+        yield "The file is no longer in its run folder. The same training command makes it again."

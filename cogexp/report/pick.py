@@ -1,0 +1,139 @@
+"""The rule that chooses a file to ship: the smallest one shown to be close to the best.
+
+The best file on a sample need not be the best in truth, so a file must be shown close to every
+rival. One of them is the true best, and that test alone bounds the error, so the number of
+rivals needs no correction. The number of files that could pass by luck does: they share the 5%.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from cogexp.report.intervals import Gaps, Values
+
+ERROR_RATE = 0.05
+MOST_EXAMPLES = 1_000_000
+# Files of one level differ by a few bytes of metadata, which should not decide anything.
+_SAME_SIZE = 1.001
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: str  # files that were made from one trained model share it
+    bytes: int
+    costs: Values  # for each example: its loss, or 1 for a wrong call and 0 for a right one
+    loss: float = 0.0  # breaks ties
+    eligible: bool = True  # if not, it is only a rival
+
+
+@dataclass(frozen=True)
+class Choice:
+    file: int
+    decided: bool
+    # A file that more examples would settle, with how many more. None: over MOST_EXAMPLES.
+    open_file: int | None = None
+    more_examples: int | None = None
+
+
+class Contest:
+    """Files scored on the same examples. Methods take and give positions in `files`."""
+
+    def __init__(
+        self, files: Sequence[Candidate], weights: Values, tolerance: float, worst: float
+    ) -> None:
+        """`worst` is the largest gap to allow for on an example that was not seen."""
+        self.files, self.tolerance, self._worst = files, tolerance, worst
+        self._weights = weights / weights.mean()
+        self._alpha = ERROR_RATE / max(len(files) - 1, 1)
+        self.costs = [float((file.costs * self._weights).mean()) for file in files]
+        self._ranked = sorted(range(len(files)), key=self._merit)
+        self.best = self._ranked[0]
+
+    def shown(self, file: int, growth: float = 1.0) -> bool:
+        """Whether the file is shown to be within the tolerance of every other."""
+        return all(
+            self._gaps(file, rival).chance_above(self.tolerance, growth) <= self._alpha
+            for rival in self._ranked
+            if rival != file
+        )
+
+    def ruled_out(self, file: int, growth: float = 1.0) -> bool:
+        """Whether the file is shown to be beyond the tolerance."""
+        return self._gaps(self.best, file).chance_above(-self.tolerance, growth) <= self._alpha
+
+    def gap(self, file: int) -> float:
+        return self.costs[file] - self.costs[self.best]
+
+    def interval(self, file: int) -> list[float]:
+        """Bounds on the file's true gap to the true best. Each end holds at 95% for all files."""
+        high = 0.0
+        for rival in self._ranked:
+            if rival != file and (gaps := self._gaps(file, rival)).chance_above(high) > self._alpha:
+                high = gaps.upper_bound(self._alpha)
+        return [max(0.0, -self._gaps(self.best, file).upper_bound(self._alpha)), high]
+
+    def choose(self) -> Choice | None:
+        eligible = [file for file in self._ranked if self.files[file].eligible]
+        if not eligible:
+            return None
+        standing = [file for file in eligible if not self.ruled_out(file)] or eligible
+        shown = [file for file in standing if self.shown(file)]
+        finest = [file for file in standing if self._is_finest(file, standing)]
+        chosen = self._smallest(shown) if shown else finest[0]
+        smaller = [file for file in standing if self._is_smaller(file, chosen)]
+        # Settling for the finest file only for want of evidence is no decision.
+        decided = bool(shown) and not (smaller and chosen in finest)
+        promising = [file for file in smaller if self.gap(file) < self.tolerance]
+        if decided and not promising:
+            return Choice(chosen, decided)
+        # One smaller file that passes changes the pick. To keep it, all of them must fail.
+        pick_one = min if promising else max
+        needs = {
+            file: self._examples_to_settle(file)
+            for file in promising or [*smaller, *([] if shown else [chosen])]
+        }
+        file = pick_one(needs, key=lambda file: (needs[file] or math.inf, self.files[file].bytes))
+        return Choice(chosen, decided, file, needs[file])
+
+    def _examples_to_settle(self, file: int) -> int | None:
+        test = self.shown if self.gap(file) < self.tolerance else self.ruled_out
+        have = len(self._weights)
+        total = _least(lambda count: test(file, count / have), have, MOST_EXAMPLES)
+        return None if total is None else _round_up(total - have)
+
+    def _gaps(self, file: int, rival: int) -> Gaps:
+        return Gaps(self.files[file].costs - self.files[rival].costs, self._weights, self._worst)
+
+    def _merit(self, file: int) -> tuple[float, float, int]:
+        return round(self.costs[file], 12), self.files[file].loss, -self.files[file].bytes
+
+    def _is_smaller(self, file: int, other: int) -> bool:
+        return self.files[file].bytes * _SAME_SIZE < self.files[other].bytes
+
+    def _is_finest(self, file: int, among: Sequence[int]) -> bool:
+        """Whether it is the least quantized file of its model."""
+        model = self.files[file].model
+        return not any(
+            self.files[other].model == model and self._is_smaller(file, other) for other in among
+        )
+
+    def _smallest(self, ranked: Sequence[int]) -> int:
+        least = min(ranked, key=lambda file: self.files[file].bytes)
+        return next(file for file in ranked if not self._is_smaller(least, file))
+
+
+def _least(holds: Callable[[int], bool], above: int, most: int) -> int | None:
+    """The least count over `above` for which `holds`, to within 1%."""
+    if most <= above or not holds(most):
+        return None
+    low, high = above, most
+    while high - low > max(1, low // 100):
+        middle = max(low + 1, math.isqrt(low * high))
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high
+
+
+def _round_up(count: int) -> int:
+    """To two digits, since it is an estimate."""
+    unit = 10 ** max(len(str(count)) - 2, 0)
+    return int(math.ceil(count / unit) * unit)

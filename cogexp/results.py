@@ -51,6 +51,28 @@ class Quality:
 
 
 @dataclass
+class Share:
+    """The part of `count` cases that passed."""
+
+    share: float
+    interval: list[float]
+    count: int
+
+
+@dataclass
+class TextScore:
+    """Scores on a text, by llama-perplexity's method."""
+
+    tokens: int = 0
+    perplexity: float | None = None
+    perplexity_stderr: float | None = None
+    kld: float | None = None
+    kld_stderr: float | None = None
+    top1_agreement: float | None = None
+    top1_agreement_stderr: float | None = None
+
+
+@dataclass
 class QuantResult(Quality):
     """One GGUF file, and its scores on the held-out examples."""
 
@@ -67,8 +89,19 @@ class QuantResult(Quality):
     kld_stderr: float | None = None
     top1_agreement: float | None = None
     top1_agreement_stderr: float | None = None
-    tokens_per_s: float | None = None
+    tokens_per_s: float | None = None  # while generating one reply
+    prompt_tokens_per_s: float | None = None
+    threads: int | None = None  # with which the speeds were measured
+    memory_gb: float | None = None
     valid_json: float | None = None
+    tool_cases: int | None = None
+    tool_accuracy_lenient: float | None = None  # calls in any format count
+    tool_accuracy_lenient_interval: list[float] | None = None
+    tool_accuracy_grammar: float | None = None  # with decoding held to the tools' schemas
+    tool_accuracy_grammar_interval: list[float] | None = None
+    tool_steps: dict[str, Share] = field(default_factory=dict)
+    text: TextScore | None = None  # on gguf_eval.text
+    error: str | None = None  # why `cogexp evaluate` could not score the file
     test: Quality | None = None  # on data.test_path
     findings: list[dict[str, Any]] = field(default_factory=list)  # the doctor's, on a collapse
 
@@ -89,6 +122,11 @@ class ExampleResult:
     reply: str | None = None
     correct: bool | None = None  # None where no tool call is judged
     reason: str | None = None  # why it is not correct
+    call_due: bool | None = None  # False where the right answer is to make no call
+    failed_step: str | None = None  # a key of QuantResult.tool_steps
+    correct_lenient: bool | None = None
+    grammar_reply: str | None = None
+    correct_grammar: bool | None = None
 
 
 @dataclass
@@ -117,11 +155,14 @@ def from_json(cls: type[T], values: dict[str, Any]) -> T:
     """Build one of the classes above, passing over fields that a later release added."""
     known = {item.name for item in fields(cls)}  # type: ignore[arg-type]
     kept = {name: value for name, value in values.items() if name in known}
-    for name, nested in (("train", TrainResult), ("untrained", Quality), ("test", Quality)):
+    parts = {"train": TrainResult, "untrained": Quality, "test": Quality, "text": TextScore}
+    for name, nested in parts.items():
         if kept.get(name) is not None:
             kept[name] = from_json(nested, kept[name])
     if "quants" in kept:
         kept["quants"] = [from_json(QuantResult, quant) for quant in kept["quants"]]
+    if "tool_steps" in kept:
+        kept["tool_steps"] = {step: from_json(Share, x) for step, x in kept["tool_steps"].items()}
     return cls(**kept)
 
 

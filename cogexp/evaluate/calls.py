@@ -1,0 +1,132 @@
+"""Reading tool calls from a reply: strictly, as a client does, and leniently."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+NAME_KEYS = ("tool", "name", "function")
+ARGUMENT_KEYS = ("args", "arguments", "parameters")
+_THOUGHTS = re.compile(r"\s*<think>.*?(</think>|\Z)", re.DOTALL)
+
+
+def _refuse_constant(word: str) -> NoReturn:
+    raise ValueError(f"{word} is not JSON")
+
+
+_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: dict[str, Any]
+
+
+class Malformed(Exception):
+    """A reply starts a call, and no client could read it."""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """How a prompt or a template asks for calls. With no `opening`, they are the whole reply."""
+
+    name_key: str = "name"
+    arguments_key: str = "arguments"
+    opening: str = ""  # such as "<tool_call>"; ordinary text may come before it
+    closing: str = ""
+    listed: bool = False  # the calls are one JSON list, instead of following each other
+    padding: str = ""  # the white space that the template puts inside the tags
+
+    def write(self, calls: Sequence[Call]) -> str:
+        objects = [{self.name_key: call.name, self.arguments_key: call.arguments} for call in calls]
+        values: list[Any] = [objects] if self.listed else objects
+        texts = [json.dumps(value, ensure_ascii=False) for value in values]
+        pad = self.padding
+        return "\n".join(f"{self.opening}{pad}{text}{pad}{self.closing}".strip() for text in texts)
+
+    def read_json(self, reply: str) -> list[Any]:
+        """The JSON of each call in a reply, or nothing if it holds only text."""
+        text = without_thoughts(reply).strip()
+        if not (self.opening in text if self.opening else text.startswith(("{", "["))):
+            return []
+        rest, values = text[text.index(self.opening) :], []
+        while rest:
+            if not rest.startswith(self.opening or ("{", "[")):
+                raise Malformed("text follows the call")
+            rest = rest.removeprefix(self.opening).lstrip()
+            try:
+                value, end = _DECODER.raw_decode(rest)
+            except (ValueError, RecursionError) as error:
+                raise Malformed(f"not valid JSON: {getattr(error, 'msg', error)}") from error
+            rest = rest[end:].lstrip()
+            if not rest.startswith(self.closing):
+                raise Malformed(f"{self.closing} does not follow the call")
+            rest = rest.removeprefix(self.closing).lstrip()
+            if isinstance(value, list) != self.listed or (self.listed and values):
+                raise Malformed(f"the calls must {'' if self.listed else 'not '}be one JSON list")
+            values += value if self.listed else [value]
+        return values
+
+    def as_call(self, value: Any) -> Call | None:
+        if not isinstance(value, dict):
+            return None
+        name, arguments = value.get(self.name_key), value.get(self.arguments_key)
+        if isinstance(name, str) and isinstance(arguments, dict):
+            return Call(name, arguments)
+        return None
+
+
+def without_thoughts(reply: str) -> str:
+    match = _THOUGHTS.match(reply)
+    return reply[match.end() :] if match else reply
+
+
+def json_values(text: str) -> Iterator[tuple[Any, int, int]]:
+    """Each outermost JSON object in a text, with where it starts and ends."""
+    start = text.find("{")
+    while start >= 0:
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            end = start + 1
+        else:
+            yield value, start, end
+        start = text.find("{", end)
+
+
+def find_calls(reply: str, known: Collection[str]) -> list[Call]:
+    """Calls in any common shape, anywhere in a reply: between tags, in a fence, or amid text."""
+    values = json_values(without_thoughts(reply))
+    return [call for value, _, _ in values for call in _calls_in(value, known)]
+
+
+def _calls_in(value: Any, known: Collection[str]) -> list[Call]:
+    if not isinstance(value, dict):
+        return []
+    if isinstance(value.get("tool_calls"), list):
+        return [call for item in value["tool_calls"] for call in _calls_in(item, known)]
+    if isinstance(value.get("function"), dict):
+        return _calls_in(value["function"], known)
+    name = next((value[key] for key in NAME_KEYS if isinstance(value.get(key), str)), None)
+    # Without arguments, {"name": "Ada"} is just data, unless there is such a tool.
+    absent: Any = {} if name in known else None
+    arguments = next((value[key] for key in ARGUMENT_KEYS if key in value), absent)
+    if isinstance(arguments, str):
+        arguments = next((found for found, _, _ in json_values(arguments)), None)
+    return [Call(name, arguments)] if name is not None and isinstance(arguments, dict) else []
+
+
+def same_json(first: Any, second: Any) -> bool:
+    """Equality as in JSON: 1 equals 1.0, and true is not 1."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same_json(first[k], second[k]) for k in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same_json, first, second))
+    return isinstance(first, bool) == isinstance(second, bool) and bool(first == second)
+
+
+def show(value: Any, longest: int = 60) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= longest else text[: longest - 1] + "…"

@@ -1,0 +1,67 @@
+"""Means and shares, each with its uncertainty."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cogexp.results import Share
+
+_Z = 1.959964  # for 95%
+
+
+@dataclass
+class Sum:
+    """Of one figure over tokens."""
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.total += value
+        self.squares += value * value
+
+
+Estimate = tuple[float | None, float | None]  # a mean and its standard error
+
+
+def over_tokens(tokens: Sum) -> Estimate:
+    """The tokens count as independent, as they do in llama-perplexity."""
+    if not tokens.count or not math.isfinite(tokens.total):
+        return None, None
+    mean = tokens.total / tokens.count
+    if tokens.count == 1:
+        return mean, None
+    return mean, math.sqrt(max(tokens.squares / tokens.count - mean**2, 0) / (tokens.count - 1))
+
+
+def over_examples(examples: Sequence[Sum]) -> Estimate:
+    """The mean per token. An example's tokens go together, so examples are the samples."""
+    examples = [example for example in examples if example.count]
+    count, total = sum(item.count for item in examples), sum(item.total for item in examples)
+    if not count or not math.isfinite(total):
+        return None, None
+    mean, samples = total / count, len(examples)
+    if samples == 1:
+        return mean, None
+    spread = math.hypot(*(item.total - mean * item.count for item in examples))
+    return mean, spread * math.sqrt(samples / (samples - 1)) / count
+
+
+def perplexity(loss: Estimate) -> Estimate:
+    mean, stderr = loss
+    if mean is None or mean > 690:  # beyond a float
+        return None, None
+    return math.exp(mean), None if stderr is None else math.exp(mean) * stderr
+
+
+def share(outcomes: Sequence[bool]) -> Share:
+    """With Wilson's interval, which stays honest at 0% and 100%."""
+    count = len(outcomes)
+    value = sum(outcomes) / count
+    pull = _Z * _Z / count
+    middle = (value + pull / 2) / (1 + pull)
+    half = _Z * math.sqrt((value * (1 - value) + pull / 4) / count) / (1 + pull)
+    low, high = min(max(middle - half, 0.0), value), max(min(middle + half, 1.0), value)
+    return Share(value, [low, high], count)

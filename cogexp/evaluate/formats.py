@@ -1,0 +1,79 @@
+"""Finding out which format of call is asked for, from an expected answer or from a template."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from cogexp.evaluate.calls import ARGUMENT_KEYS, NAME_KEYS, Call, CallFormat, json_values
+
+Message = dict[str, Any]
+# Takes messages, tools, and whether to add the generation prompt.
+Render = Callable[[list[Message], list[dict[str, Any]] | None, bool], str]
+
+_NAME, _ARGUMENTS, _ANSWER = "probe_tool", {"probe_key": "probe value"}, "Probe answer"
+PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _NAME,
+        "description": "A probe.",
+        "parameters": {
+            "type": "object",
+            "properties": {"probe_key": {"type": "string", "description": "A probe."}},
+            "required": ["probe_key"],
+        },
+    },
+}
+
+
+def written_calls(content: Any) -> tuple[list[Call], CallFormat] | None:
+    """The calls in an answer that is nothing but their JSON, and the format that they are in."""
+    try:
+        value = json.loads(content)
+    except (ValueError, TypeError, RecursionError):
+        return None
+    listed = isinstance(value, list)
+    items = value if listed else [value]
+    if not items or not all(isinstance(item, dict) and len(item) == 2 for item in items):
+        return None
+    for name_key in NAME_KEYS:
+        for arguments_key in ARGUMENT_KEYS:
+            form = CallFormat(name_key, arguments_key, listed=listed)
+            calls = [call for item in items if (call := form.as_call(item))]
+            if len(calls) == len(items):
+                return calls, form
+    return None
+
+
+def template_format(render: Render) -> CallFormat | None:
+    """How a template writes a call, found by rendering one beside a plain answer.
+
+    None unless the name and the arguments are in one JSON object.
+    """
+    function = {"name": _NAME, "arguments": _ARGUMENTS}
+    call = {"id": "probe0001", "type": "function", "function": function}
+
+    def rendered(**answer: Any) -> str:
+        messages = [{"role": "user", "content": "Probe"}, {"role": "assistant", **answer}]
+        return render(messages, [PROBE_TOOL], False)
+
+    head, found, tail = rendered(content=_ANSWER).rpartition(_ANSWER)
+    called = rendered(content="", tool_calls=[call])
+    if not found or not called.startswith(head.rstrip()):
+        return None
+    turn = called[len(head.rstrip()) :].rstrip().removesuffix(tail.strip())
+    for value, start, end in json_values(turn):
+        name_key = next((key for key in value if value[key] == _NAME), None)
+        arguments_key = next((key for key in value if value[key] == _ARGUMENTS), None)
+        if name_key and arguments_key:
+            return _around(turn[:start], turn[end:], name_key, arguments_key)
+    return None
+
+
+def _around(before: str, after: str, name_key: str, arguments_key: str) -> CallFormat:
+    listed = before.rstrip().endswith("[") and after.lstrip().startswith("]")
+    if listed:
+        before, after = before.rstrip()[:-1], after.lstrip()[1:]
+    opening = before.strip()
+    padding = before[len(before.rstrip()) :] if opening else ""
+    closing = after.strip() if opening else ""
+    return CallFormat(name_key, arguments_key, opening, closing, listed, padding)

@@ -1,0 +1,94 @@
+"""The tools of an MCP server, from a saved tools/list reply or from the server. None is run."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import IO, Any
+
+from cogexp.errors import DataError, first_line
+from cogexp.libraries import import_extra
+
+SECONDS_TO_ANSWER = 60
+
+
+def mcp_tools(source: str) -> list[dict[str, Any]]:
+    """In OpenAI's shape. `source` is a .json file, or else the command of a stdio server."""
+    path = Path(source).expanduser()
+    # A server's command may end in the name of its own JSON config.
+    saved = source.endswith(".json") and (" " not in source or path.is_file())
+    listed = _saved(path) if saved else _live(source)
+    if not isinstance(listed, list) or not listed:
+        raise DataError(f"{source} lists no tools.")
+    return [_as_function(tool, source) for tool in listed]
+
+
+def _as_function(tool: Any, source: str) -> dict[str, Any]:
+    if not (
+        isinstance(tool, dict)
+        and isinstance(tool.get("name"), str)
+        and isinstance(tool.get("inputSchema"), dict)
+    ):
+        raise DataError(f'{source}: each tool needs a "name" and an "inputSchema", as in MCP.')
+    function = {
+        "name": tool["name"],
+        "description": tool.get("description") or "",
+        "parameters": tool["inputSchema"],
+    }
+    return {"type": "function", "function": function}
+
+
+def _saved(path: Path) -> Any:
+    """The whole JSON-RPC reply, its result, or the bare list."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DataError(f"{path} is not a saved tools/list reply: {first_line(error)}") from error
+    for key in ("result", "tools"):
+        if isinstance(value, dict) and key in value:
+            value = value[key]
+    return value
+
+
+@cache  # a run scores several files, and starts the server once
+def _live(command: str) -> list[dict[str, Any]]:
+    mcp = import_extra("mcp", "mcp", "Asking an MCP server for its tools")
+    logging.getLogger("mcp").addHandler(logging.NullHandler())  # its errors reach us as exceptions
+    # In a thread of its own, since a notebook's already runs an event loop.
+    with tempfile.TemporaryFile("w+", errors="replace") as log, ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(asyncio.run, _list(mcp, command, log)).result()
+        except Exception as error:  # the SDK passes on whatever its tasks raise, in groups
+            log.seek(0)
+            said = log.read().strip().splitlines()[-1:]
+            reason = "".join([_reason(error), *(f". Its last words: {x[:200]}" for x in said)])
+            raise DataError(f"The MCP server `{command}` listed no tools: {reason}") from error
+
+
+async def _list(mcp: Any, command: str, log: IO[str]) -> list[dict[str, Any]]:
+    program, *arguments = shlex.split(command)
+    # The user's own command gets the user's environment, as it would from a shell.
+    server = mcp.StdioServerParameters(command=program, args=arguments, env=dict(os.environ))
+    tools, cursor = [], None
+    async with (
+        asyncio.timeout(SECONDS_TO_ANSWER),
+        mcp.Client(mcp.stdio_client(server, log)) as link,
+    ):
+        while True:
+            page = await link.list_tools(cursor=cursor)
+            tools += [tool.model_dump(by_alias=True, exclude_none=True) for tool in page.tools]
+            if not (cursor := page.next_cursor):
+                return tools
+
+
+def _reason(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, TimeoutError):
+        return f"it did not answer within {SECONDS_TO_ANSWER} s"
+    return first_line(error)

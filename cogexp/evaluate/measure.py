@@ -1,0 +1,154 @@
+"""Everything that is asked of llama.cpp about one file, in one child process."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from cogexp import console
+from cogexp.errors import DataError
+from cogexp.evaluate.predictions import Scorer, Sums
+from cogexp.evaluate.text import chunks, scored_positions
+from cogexp.llama.child import report, run_in_child
+from cogexp.llama.header import read_shards
+from cogexp.llama.jobs import Job, Reply
+from cogexp.llama.runtime import Runtime, Sampling, default_threads
+
+if TYPE_CHECKING:
+    from cogexp.llama.model import Logits
+
+TEXT_CONTEXT = 512
+_SEQUENCES = 32
+_SPARE_CONTEXT = 2560  # beyond the longest job, for the others that run beside it
+_TIMED_PROMPT, _TIMED_REPLY = 128, 24
+
+
+@dataclass(frozen=True)
+class Work:
+    path: Path
+    runtime: Runtime  # its context is that of the text's chunks, and of the speed test
+    jobs: Sequence[Job] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    text: Path | None = None
+    max_chunks: int | None = None
+    predictions: Path | None = None  # the folder of the reference's
+    is_reference: bool = False  # then they are written there
+
+
+@dataclass
+class Speed:
+    prompt_tokens_per_s: float
+    tokens_per_s: float
+    memory_gb: float
+    threads: int
+
+
+@dataclass
+class Measured:
+    speed: Speed
+    sums: list[Sums]  # for each job
+    replies: list[Reply]
+    text: Sums | None
+
+
+def trained_context(path: Path) -> int:
+    header = read_shards(path)[0]
+    length = header.metadata.get(f"{header.architecture}.context_length")
+    return length if isinstance(length, int) and length > 0 else TEXT_CONTEXT
+
+
+def measure(work: Work, label: str) -> Measured:
+    total = None if work.text and not work.max_chunks else len(work.jobs)
+    if total is not None and work.text and work.max_chunks:
+        total += work.max_chunks
+    with console.progress(f"Scoring {label}", total, "") as bar:
+        return run_in_child(_measure, work, doing=f"scoring {label}", on_progress=bar.update)
+
+
+def _measure(work: Work) -> Measured:
+    speed = _time(work)
+    text = _score_text(work, work.text) if work.text else None
+    return Measured(speed, *_run_jobs(work), text)
+
+
+def _time(work: Work) -> Speed:
+    """Speed and memory as a user meets them: one sequence, in a context of its own."""
+    from cogexp.llama.model import Entry, Model
+
+    before = psutil.Process().memory_info().rss
+    with Model(work.path, work.runtime) as model:
+        room = min(model.context_size, model.trained_context)
+        prompt = min(_TIMED_PROMPT, room // 2)
+        reply = range(prompt, min(prompt + _TIMED_REPLY, room))
+        model.decode([Entry(0, 0, 0, True)])  # reads the weights from disk
+        model.clear()
+        start = time.perf_counter()
+        model.feed([at % model.size for at in range(prompt)])
+        model.synchronize()
+        middle = time.perf_counter()
+        for at in reply:
+            model.decode([Entry(at % model.size, at, 0, True)])
+        end = time.perf_counter()
+        memory = psutil.Process().memory_info().rss - before
+    threads = work.runtime.threads or default_threads()
+    return Speed(prompt / (middle - start), len(reply) / (end - middle), memory / 1e9, threads)
+
+
+def _scorer(work: Work, vocabulary: int, name: str) -> closing[Scorer]:
+    path = work.predictions / f"{name}.predictions" if work.predictions else None
+    return closing(Scorer(vocabulary, path, work.is_reference))
+
+
+def _run_jobs(work: Work) -> tuple[list[Sums], list[Reply]]:
+    from cogexp.llama.generation import run_jobs
+    from cogexp.llama.model import Model
+
+    jobs = work.jobs
+    sums, replies = [Sums() for _ in jobs], [Reply() for _ in jobs]
+    if not jobs:
+        return sums, replies
+    longest = max(max(job.given, (job.prompt_length or 0) + (job.max_tokens or 0)) for job in jobs)
+    sequences = min(_SEQUENCES, len(jobs))
+    context = min(longest + _SPARE_CONTEXT, longest * sequences)
+    runtime = replace(work.runtime, context=context, sequences=sequences)
+    with Model(work.path, runtime) as model, _scorer(work, model.size, "examples") as scorer:
+
+        def count(index: int, at: int, logits: "Logits") -> None:
+            scorer.add(index, jobs[index].ids, at, logits, sums[index])
+
+        for index, reply in run_jobs(model, jobs, work.sampling, count):
+            scorer.finish(index, jobs[index].ids)
+            replies[index] = reply
+            report(1)
+    return sums, replies
+
+
+def _score_text(work: Work, text: Path) -> Sums:
+    from cogexp.llama.generation import run_jobs
+    from cogexp.llama.model import Model
+
+    sums, length = Sums(), work.runtime.context
+    with Model(work.path, work.runtime) as model, _scorer(work, model.size, "text") as scorer:
+
+        def count(number: int, ids: list[int], _: int, at: int, logits: "Logits") -> None:
+            scorer.add(number, ids, at, logits, sums)
+
+        tokenize = partial(model.tokenize, parse_special=False)
+        pieces = chunks(text, tokenize, length, model.bos if model.adds_bos else None)
+        for number, ids in enumerate(islice(pieces, work.max_chunks)):
+            job = Job(ids, scored_positions(length))
+            list(run_jobs(model, [job], work.sampling, partial(count, number, ids)))
+            scorer.finish(number, ids)
+            report(1)
+    if not sums.loss.count:
+        raise DataError(
+            f"{text} is shorter than one chunk of {length} tokens. "
+            "Give a longer text, or a smaller context."
+        )
+    return sums

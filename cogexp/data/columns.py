@@ -1,0 +1,165 @@
+"""Recognising a row's shape from the names of its columns."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cogexp.config.data import ROLES
+from cogexp.data.values import structured
+from cogexp.errors import DataError
+
+# These count only where no column has one of the role's names in ROLES.
+_FALLBACKS = {
+    "instruction": (
+        *("instructions", "prompts", "questions", "query", "user", "human", "problem"),
+        *("request", "user_input", "user_message", "input_text", "inputs", "q"),
+    ),
+    "input": ("passage",),
+    "output": (
+        *("outputs", "responses", "assistant", "reply", "solution", "target", "targets"),
+        *("assistant_response", "expected_output", "output_text", "target_text", "answers", "a"),
+    ),
+    "messages": ("chat", "dialog", "dialogue", "turns"),
+    "text": ("content", "document", "body"),
+}
+# Each shape's roles: those that it needs, then those that it may have.
+_SHAPES = {
+    "chat": (("messages",), ("system", "tools")),
+    "instruction": (("instruction", "output"), ("input", "system", "history", "tools")),
+    "text": (("text",), ()),
+}
+_KNOWN = {name for table in (ROLES, _FALLBACKS) for names in table.values() for name in names}
+
+
+class UnknownShape(DataError):
+    """The columns do not say what to train on. The message has the override that would."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: str  # "chat", "instruction" or "text"
+    columns: Mapping[str, str]  # role -> column name, or dotted path
+    unused: tuple[str, ...] = ()
+
+    @cached_property
+    def description(self) -> str:
+        used = ", ".join(
+            role if simplify(column) == role else f'{role} from "{column}"'
+            for role in ROLES
+            if (column := self.columns.get(role))
+        )
+        unused = f"; not used: {_listed(self.unused)}" if self.unused else ""
+        return f"{self.shape} ({used}{unused})"
+
+
+def simplify(name: str) -> str:
+    """A column's name without case, spaces or punctuation: "System Prompt:" is system_prompt."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", name))
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def count_known(names: Iterable[str], chosen: Mapping[str, str]) -> int:
+    """How many of `names` have a meaning as columns."""
+    named = {simplify(part) for path in chosen.values() for part in (path, path.split(".")[0])}
+    return len({simplify(name) for name in names if len(name) < 200} & (_KNOWN | named) - {""})
+
+
+def recognise(names: Sequence[str], chosen: Mapping[str, str]) -> Layout:
+    """The layout of a row with these columns. `chosen` is data.columns, and has the last word."""
+    given = {role: _locate(role, path, names) for role, path in chosen.items() if path}
+    free = [name for name in names if name not in given.values()]
+    found = {role: _candidates(role, free) for role in ROLES if role not in chosen}
+    found |= {role: [column] for role, column in given.items()}
+    if not found.get("instruction") and "input" not in given:
+        found["instruction"] = found.pop("input", [])[-1:]  # of context and input, the input asks
+        rest = [name for name in free if name not in found["instruction"]]
+        found["input"] = [] if "input" in chosen else _candidates("input", rest)
+
+    shape = _shape(found, given, names)
+    columns = {}
+    for role in (*_SHAPES[shape][0], *_SHAPES[shape][1]):
+        candidates = found.get(role, [])
+        if len(candidates) > 1:
+            raise UnknownShape(
+                f"{' and '.join(f'{name!r}' for name in candidates)} could each be the {role}. "
+                f"The columns are: {_listed(names)}. Choose one, as in "
+                f"{_override(role, candidates[0])}"
+            )
+        if candidates:
+            columns[role] = candidates[0]
+    used = {part for path in columns.values() for part in (path, path.split(".")[0])}
+    return Layout(shape, columns, tuple(name for name in names if name not in used))
+
+
+def cell(cells: Mapping[str, Any], path: str) -> Any:
+    """The value in a column, or at a dotted path such as answers.text.0. None where absent."""
+    if path in cells:
+        return cells[path]
+    first, *steps = path.split(".")
+    value = cells.get(first)
+    for step in steps:
+        value = structured(value, first) if value else None
+        if isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step):
+            value = value[int(step)] if -len(value) <= int(step) < len(value) else None
+        else:
+            value = value.get(step) if isinstance(value, dict) else None
+    return value
+
+
+def _candidates(role: str, names: Sequence[str]) -> list[str]:
+    for known in (ROLES[role], _FALLBACKS.get(role, ())):
+        if matches := [name for name in names if simplify(name) in known]:
+            return sorted(matches, key=lambda name: -known.index(simplify(name)))
+    return []
+
+
+def _locate(role: str, path: str, names: Sequence[str]) -> str:
+    first, dot, rest = path.partition(".")
+    for wanted, suffix in ((path, ""), (first, dot + rest)):
+        if wanted in names:
+            return wanted + suffix
+        for name in names:
+            if simplify(name) == simplify(wanted):
+                return name + suffix
+    raise UnknownShape(
+        f"data.columns.{role}={path} names no column. The columns are: {_listed(names)}."
+    )
+
+
+def _shape(found: Mapping[str, list[str]], given: Mapping[str, str], names: Sequence[str]) -> str:
+    asked_for = [shape for shape, (needed, _) in _SHAPES.items() if given.keys() & needed]
+    if len(asked_for) > 1:
+        raise UnknownShape(
+            f"data.columns asks for both the {asked_for[0]} and the {asked_for[1]} shape. Keep one."
+        )
+    half = [role for role in ("instruction", "output") if found.get(role)]
+    for shape in asked_for or _SHAPES:
+        # Text beside half of a question and its answer is more likely the other half.
+        doubtful = shape == "text" and half and not asked_for
+        if all(found.get(role) for role in _SHAPES[shape][0]) and not doubtful:
+            return shape
+    taken = [name for role in half for name in found[role]]
+    spare = iter([name for name in names if name not in taken])
+    missing = [role for role in ("instruction", "output") if role not in half]
+    overrides = " ".join(_override(role, next(spare, "COLUMN")) for role in missing)
+    text = _override("text", (found.get("text") or ["COLUMN"])[0])
+    raise UnknownShape(
+        f"no column is named as the {' or the '.join(missing)}. The columns are: {_listed(names)}. "
+        f"Say which to use, as in {overrides}, or {text} for plain text."
+    )
+
+
+def _override(role: str, column: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z0-9_.]+", column)
+    name = column if plain else simplify(column)
+    if not name.isascii():  # Hydra takes other letters only in quotes
+        return f"\"+data.columns.{role}='{name}'\""
+    return f"+data.columns.{role}={name}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = [name if len(name) <= 40 else name[:40] + "…" for name in names[:12]]
+    return ", ".join(shown + ["…"] * (len(names) > 12)) or "none"

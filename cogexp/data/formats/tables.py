@@ -1,0 +1,138 @@
+"""CSV and TSV, with whichever separator the header shows."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TextIO
+
+from cogexp.data.formats.decoding import TextFile
+from cogexp.data.formats.headers import (
+    HEADER_WITHIN_ROWS,
+    Cells,
+    find_header,
+    header_score,
+    name_cells,
+    note_title,
+)
+from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Request, Row
+from cogexp.errors import DataError
+
+_SEPARATORS = ",;\t|"
+# In prose, a line such as "question, answer" further down than this is a coincidence.
+_HEADER_WITHIN_LINES_OF_TEXT = 5
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    padded: bool = False  # a space follows each separator
+    quoted: bool = True
+
+    def reader(self, lines: Any, strict: bool = True) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        return csv.reader(
+            lines,
+            delimiter=self.separator,
+            skipinitialspace=self.padded,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            strict=strict,
+        )
+
+    def first_rows(self, head: str) -> list[Cells]:
+        return list(islice(self.reader(io.StringIO(head), strict=False), HEADER_WITHIN_ROWS))
+
+
+def has_known_header(head: str, request: Request) -> bool:
+    rows = [cells for cells in _dialect(head, request).first_rows(head) if cells]
+    return any(
+        header_score(cells, request) > 1 and all(len(cell.split()) <= 4 for cell in cells)
+        for cells in rows[:_HEADER_WITHIN_LINES_OF_TEXT]
+    )
+
+
+def read(file: TextFile, request: Request) -> Iterator[Row]:
+    dialect = _dialect(file.head, request)
+    if dialect.separator == "\t" and _quotes_are_text(file, dialect):
+        dialect = replace(dialect, quoted=False)
+    first = dialect.first_rows(file.head)
+    if not first:
+        return
+    index = find_header(first, request)
+    above = [cells for cells in first[:index] if not "".join(cells).startswith("sep=")]
+    note_title(above, request, file.path.name)
+    with file.open() as stream:
+        body = islice(_rows(stream, dialect, str(file.path)), index + 1, None)
+        checked = ((where, _fitting(cells, first[index], dialect)) for where, cells in body)
+        yield from name_cells(first[index], checked, request, file.path.name)
+
+
+def _dialect(head: str, request: Request) -> _Dialect:
+    def rank(dialect: _Dialect) -> tuple[int, int]:
+        rows = dialect.first_rows(head)
+        header = rows[find_header(rows, request)] if rows else []
+        score = header_score(header, request)
+        if score and len(header) == 1:
+            return score, 0
+        return score, sum(len(cells) == len(header) > 1 for cells in rows)
+
+    dialect = max(map(_Dialect, _SEPARATORS), key=rank)
+    rows = dialect.first_rows(head)
+    header = rows[find_header(rows, request)] if rows else []
+    padded = any(re.match(r" +\S", name) for name in header[1:])
+    return replace(dialect, padded=padded)
+
+
+def _quotes_are_text(file: TextFile, dialect: _Dialect) -> bool:
+    """Many programs write TSV with no quoting. Then a cell that opens with a quote breaks CSV's."""
+    with file.open() as stream:
+        if not any(
+            isinstance(cells, BadRow) for _, cells in _rows(stream, dialect, file.path.name)
+        ):
+            return False
+    with file.open() as stream:
+        return len({line.count("\t") for line in stream if line.strip()} - {0}) == 1
+
+
+def _rows(stream: TextIO, dialect: _Dialect, name: str) -> Iterator[tuple[str, Cells | BadRow]]:
+    def lines() -> Iterator[str]:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS), ""), 1):
+            if len(line) == MAX_ROW_CHARACTERS and not line.endswith("\n"):
+                raise DataError(f"{name}, line {number}: {TOO_LARGE}. Split it.")
+            yield line
+
+    reader, number = dialect.reader(lines()), 0
+    while True:
+        number, line = number + 1, reader.line_num + 1
+        where = f"row {number}" if line == number else f"row {number} (line {line})"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            yield where, _bad_quote(error, ran_on=reader.line_num > line)
+            continue
+        if cells is None:
+            return
+        yield where, cells
+
+
+def _bad_quote(error: csv.Error, ran_on: bool) -> BadRow:
+    if "limit" in str(error):
+        return BadRow(f"{TOO_LARGE}, or a quote is never closed")
+    cause = "a quote is never closed" if "end of data" in str(error) else "a quote is out of place"
+    if ran_on:
+        cause += ", and the row takes in the lines after it"
+    return BadRow(cause, 'Put the cell in quotes and write each quote inside it twice ("")')
+
+
+def _fitting(cells: Cells | BadRow, header: Cells, dialect: _Dialect) -> Cells | BadRow:
+    if isinstance(cells, BadRow) or len(cells) <= len(header):
+        return cells
+    last_named = max((index for index, name in enumerate(header) if name.strip()), default=-1)
+    if not any(cell.strip() for cell in cells[last_named + 1 :]):
+        return cells
+    return BadRow(
+        f"the row has {len(cells)} cells, and the header {len(header)}",
+        f"Put quotes around text that holds {dialect.separator!r}",
+    )

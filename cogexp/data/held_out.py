@@ -1,0 +1,36 @@
+"""Holding out a seeded share of the records, with no copy of them left in training."""
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cogexp.data.records import Records
+
+
+def choose_held_out(records: Records, fraction: float, seed: int) -> NDArray[np.bool_]:
+    """Which records to hold out. It goes by their content, so a few new rows move few others."""
+    wanted = max(1, round(len(records) * fraction)) if fraction else 0
+    # Rows that ask the same go together. Where all of them do, only equal rows can.
+    for groups in (records.prompts, records.digests):
+        _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        order = np.argsort(_lots(groups[_stretch_starts(records, wanted)], seed), kind="stable")
+        order = order[sizes[group_of[order]] <= max(wanted, len(records) // 2)]
+        chosen = np.isin(group_of, group_of[order[:wanted]])
+        if chosen.any() and not chosen.all():
+            return chosen
+    return np.zeros(len(records), bool)
+
+
+def _stretch_starts(records: Records, wanted: int) -> NDArray[np.intp]:
+    """Running text is held out in a few long stretches, so that both parts still read on."""
+    length = max(1, wanted // 4)
+    positions = np.arange(len(records))
+    document_starts = np.maximum.accumulate(np.where(records.continues, 0, positions))
+    return positions - (positions - document_starts) % length
+
+
+def _lots(digests: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """A random number for each digest. Those are random already, and the seed reorders them."""
+    factor = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8]) | 1
+    return digests * np.uint64(factor)

@@ -1,0 +1,70 @@
+"""Chats as rows of tokens, with every assistant turn trained and nothing else."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from cogexp.data.encoder import Encoder
+from cogexp.data.examples import Record
+from cogexp.data.turns import TurnFinder
+
+
+@dataclass(slots=True)
+class TokenRow:
+    ids: list[int]
+    trained: bytearray  # 1 for each token that is trained, else 0
+
+
+@dataclass(slots=True)
+class MaskedChat:
+    rows: list[TokenRow] = field(default_factory=list)  # empty if no answer token fits
+    needed_length: int = 0  # set where it was cut: at least this length would hold it
+    complete: bool = True  # false where the template left out some of an answer
+
+
+class ChatMasker:
+    """Each answer follows the very ids that its prompt has at inference.
+
+    Turns share a row while each prompt begins with the row so far. A new row starts where it
+    does not: a thinking model's template drops earlier thoughts, or a token spans a boundary.
+    """
+
+    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], max_length: int) -> None:
+        self._finder = TurnFinder(tokenizer, template_kwargs)
+        self._encoder = Encoder(tokenizer)
+        self._max_length = max_length
+
+    def mask(self, record: Record) -> MaskedChat:
+        chat = MaskedChat()
+        for turn in self._finder.turns(record):
+            prompt = self._enough_of(turn.prompt, self._encoder.prompt)
+            answer = self._enough_of(turn.answer, partial(self._encoder.after, turn.prompt))
+            chat.complete &= turn.complete
+            room = self._max_length - len(prompt)
+            if len(answer) > room:
+                chat.needed_length = max(chat.needed_length, len(prompt) + len(answer))
+            if room <= 0:
+                break
+            _add_turn(chat.rows, prompt, answer[:room])
+        chat.rows = [row for row in chat.rows if any(row.trained)]
+        return chat
+
+    def _enough_of(self, text: str, encode: Callable[[str], list[int]]) -> list[int]:
+        """The ids of `text`, or of a start of it that is far too long already.
+
+        Tokenizing takes a hundred times the text's size in memory.
+        """
+        size = max(200_000, 8 * self._max_length)
+        while len(ids := encode(text[:size])) <= 2 * self._max_length and size < len(text):
+            size *= 4
+        return ids
+
+
+def _add_turn(rows: list[TokenRow], prompt: list[int], answer: list[int]) -> None:
+    if not rows or prompt[: len(rows[-1].ids)] != rows[-1].ids:
+        rows.append(TokenRow([], bytearray()))
+    row = rows[-1]
+    row.trained += bytes(len(prompt) - len(row.ids)) + b"\1" * len(answer)
+    row.ids = prompt + answer
+    row.trained[:1] = bytes(len(row.trained[:1]))  # nothing comes before it to predict it from

@@ -1,0 +1,159 @@
+"""From the data config to tokenized training, held-out and test parts."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cogexp import console
+from cogexp.config.data import DataConfig
+from cogexp.data import bundled
+from cogexp.data.examples import Data, Split
+from cogexp.data.held_out import choose_held_out
+from cogexp.data.records import Records, read_records
+from cogexp.data.rows import Request, whole_request
+from cogexp.data.summary import counted, reading_lines, warn_of
+from cogexp.data.templates import amend_template
+from cogexp.data.tokens import TokenCounts, no_split, tokenize
+from cogexp.errors import DataError
+from cogexp.store import Store
+
+TRAINING, HELD_OUT, TEST = "training", "held-out", "test"
+
+
+def prepare(cfg: DataConfig, tokenizer: Any, store: Store) -> Data:
+    """Read, split and tokenize the data, and say what happened to it.
+
+    Where the tokenizer's chat template is missing or would lose some of the data, it is replaced
+    in place, so that saving the tokenizer saves the template that training used.
+    """
+    parts = _read_parts(cfg, store)
+    _say_how_read(parts)
+    splits = _tokenize_parts(parts, cfg, tokenizer, store)
+    for name in (HELD_OUT, TEST):
+        if name in parts:
+            _say_overlap(parts[name], name, parts[TRAINING])
+    if HELD_OUT not in parts and cfg.eval_fraction:
+        console.warn("There are too few different rows to hold any out. Set data.eval_path.")
+    return Data(splits[TRAINING], splits.get(HELD_OUT) or no_split(), splits.get(TEST))
+
+
+def prepare_file(
+    path: str, cfg: DataConfig, tokenizer: Any, store: Store, part: str = "calibration"
+) -> Split:
+    """The whole of another path, such as calibration data. `part` names it to the user."""
+    parts = {part: read_records(path, whole_request(path, cfg), store)}
+    _say_how_read(parts)
+    return _tokenize_parts(parts, cfg, tokenizer, store)[part]
+
+
+def training_texts(cfg: DataConfig, store: Store) -> tuple[Iterable[str], str]:
+    """The text of the training part, to train a tokenizer on, and that part's fingerprint."""
+    records = _read_parts(cfg, store)[TRAINING]
+
+    def texts() -> Iterator[str]:
+        for record, _ in records.stream():
+            if "text" in record:
+                yield record["text"]
+            for turn in record.get("messages", ()):
+                yield turn["content"]
+                yield from (call["function"]["arguments"] for call in turn.get("tool_calls", ()))
+
+    return texts(), records.key
+
+
+def _read_parts(cfg: DataConfig, store: Store) -> dict[str, Records]:
+    def other(path: str, split: str, required: bool) -> Records:
+        same = path == cfg.path
+        return read_records(
+            path, Request(cfg, split, required, cfg.subset if same else None), store
+        )
+
+    everything = read_records(cfg.path, whole_request(cfg.path, cfg), store)
+    parts = {TRAINING: everything}
+    if cfg.eval_path or cfg.eval_split or cfg.path == bundled.RTS:
+        path, split = cfg.eval_path or cfg.path, cfg.eval_split or "validation"
+        parts[HELD_OUT] = other(path, split, required=cfg.eval_split is not None)
+    elif (held_out := choose_held_out(everything, cfg.eval_fraction, cfg.split_seed)).any():
+        parts = {TRAINING: everything.where(~held_out), HELD_OUT: everything.where(held_out)}
+    if cfg.test_path:
+        parts[TEST] = other(cfg.test_path, "test", required=False)
+    return parts
+
+
+def _tokenize_parts(
+    parts: Mapping[str, Records], cfg: DataConfig, tokenizer: Any, store: Store
+) -> dict[str, Split]:
+    if not all(records.counts.is_text for records in parts.values()):
+        features = {name for records in parts.values() for name in records.counts.features}
+        for change in amend_template(tokenizer, features, cfg.template_kwargs):
+            console.say(change)
+    splits, counts = {}, {}
+    for name, records in parts.items():
+        splits[name], counts[name] = tokenize(records, name, cfg, tokenizer, store)
+        if not counts[name].examples:
+            raise _nothing_left(records, name, counts[name], cfg)
+    _say_tokens(parts, counts, cfg)
+    return splits
+
+
+def _nothing_left(records: Records, part: str, counts: TokenCounts, cfg: DataConfig) -> DataError:
+    if counts.needed_length:
+        return DataError(
+            f"{records.name}: in every {part} row, the prompt alone fills data.max_length="
+            f"{cfg.max_length}, so no answer is left. Pass data.max_length={_roomy(counts)}."
+        )
+    if counts.refused.count:
+        return DataError(f"{records.name}: every {part} row is bad. {counts.refused.first}.")
+    return DataError(f"{records.name}: the {part} text is too short to predict anything from.")
+
+
+def _roomy(counts: TokenCounts) -> int:
+    return -(-counts.needed_length // 128) * 128
+
+
+def _say_how_read(parts: Mapping[str, Records]) -> None:
+    for records in {records.entry.key: records for records in parts.values()}.values():
+        duplicates = len(records.marks) - len(np.unique(records.marks[:, 0]))
+        for line in reading_lines(records.name, records.counts, duplicates):
+            console.say(line)
+
+
+def _say_tokens(
+    parts: Mapping[str, Records], counts: Mapping[str, TokenCounts], cfg: DataConfig
+) -> None:
+    rows = [
+        [
+            f"  {name}",
+            *(f"{number:,}" for number in (len(parts[name]), each.examples, each.tokens)),
+            f"{each.trained / each.tokens:.0%}",
+            *(f"{number:,}" for number in (each.max_tokens, each.truncated.count)),
+            f"{each.dropped.count:,}",
+        ]
+        for name, each in counts.items()
+    ]
+    header = ["", "rows", "examples", "tokens", "trained", "longest", "truncated", "dropped"]
+    console.say(console.table(header, rows))
+    for name, each in counts.items():
+        warn_of(each.refused, name, "skipped as bad")
+        warn_of(each.incomplete, name, "with text or thinking that the chat template leaves out")
+        warn_of(each.special, name, "with a special token's text, which is read as that token")
+    if any(each.needed_length for each in counts.values()):
+        worst = max(counts.values(), key=lambda each: each.needed_length)
+        console.warn(
+            f"At data.max_length={cfg.max_length}, long rows are truncated, or dropped if no "
+            f"answer token is left (first: {worst.dropped.first or worst.truncated.first}). "
+            f"The longest needs at least data.max_length={_roomy(worst)}."
+        )
+
+
+def _say_overlap(records: Records, part: str, training: Records) -> None:
+    same = int(np.isin(records.digests, training.digests).sum())
+    same_prompt = int(np.isin(records.prompts, training.prompts).sum()) - same
+    line = f"{counted(same, f'{part} row')} also in training"
+    if same_prompt and not records.counts.is_text:
+        line += f", and {same_prompt:,} with a training row's prompt but another answer"
+    if same:
+        console.warn(f"{line}, so scores will look too good.")
+    else:
+        console.say(f"  {line}.")

@@ -1,0 +1,115 @@
+"""The first stage: a path's rows as records, kept in the store."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from cogexp import console
+from cogexp.data.examples import Record
+from cogexp.data.reading import ReadCounts, Tally, read_items
+from cogexp.data.rows import Request
+from cogexp.data.sources import Source, find_sources
+from cogexp.data.stored import MappedRows, TableWriter, stream_rows
+from cogexp.files import read_json, write_json
+from cogexp.store import Entry, Store
+
+VERSION = 1
+_SCHEMA = pa.schema({"record": pa.binary(), "source": pa.string()})
+
+
+@dataclass(frozen=True)
+class Records:
+    """Some or all of the rows that were read from one path."""
+
+    name: str  # of the file, or the path as it was given
+    entry: Entry
+    counts: ReadCounts  # of the whole path
+    # One row for each record of the path: its digest, its prompt's, and whether it continues.
+    marks: NDArray[np.uint64]
+    indices: NDArray[np.intp]  # the records that belong to this part, in rising order
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def digests(self) -> NDArray[np.uint64]:
+        return self.marks[self.indices, 0]
+
+    @property
+    def prompts(self) -> NDArray[np.uint64]:
+        return self.marks[self.indices, 1]
+
+    @property
+    def continues(self) -> NDArray[np.bool_]:
+        """Whether each record's text goes on from the one before it in this part."""
+        adjacent = np.diff(self.indices, prepend=-2) == 1
+        return adjacent & (self.marks[self.indices, 2] == 1)
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(self.digests.tobytes() + self.continues.tobytes()).hexdigest()[:20]
+
+    def where(self, chosen: NDArray[np.bool_]) -> Self:
+        return replace(self, indices=self.indices[chosen])
+
+    def stream(self) -> Iterator[tuple[Record, str]]:
+        """Each record with its source."""
+        keep = np.zeros(len(self.marks), bool)
+        keep[self.indices] = True
+        for row in stream_rows(self.entry.path / "records.arrow", keep):
+            yield json.loads(row["record"]), row["source"]
+
+    def mapped(self) -> Sequence[Record]:
+        return MappedRows(self.entry.path / "records.arrow", self.indices, _record)
+
+
+def _record(row: Any) -> Record:
+    return json.loads(row["record"][0].as_py())
+
+
+def read_records(path: str, request: Request, store: Store) -> Records:
+    sources = find_sources(path, request)
+    cfg = request.cfg
+    inputs = {
+        "version": VERSION,
+        "sources": [[source.name, source.content_key()] for source in sources],
+        "notes": list(request.notes),  # on files that were left out
+        "part": [request.split, request.split_is_required, request.subset],
+        "columns": cfg.columns,
+        "encoding": cfg.encoding,
+        "skip_bad_rows": cfg.skip_bad_rows,
+    }
+    name = sources[0].name if len(sources) == 1 else path
+    entry = store.get(
+        "records",
+        inputs,
+        lambda folder: _write(folder, path, sources, request),
+        f"the rows of {name}",
+    )
+    saved = read_json(entry.path / "counts.json")
+    counts = ReadCounts(**saved | {"bad": Tally(**saved["bad"])})
+    marks = np.load(entry.path / "marks.npy")
+    return Records(name, entry, counts, marks, np.arange(len(marks)))
+
+
+def _write(folder: Path, path: str, sources: Sequence[Source], request: Request) -> None:
+    counts, marks = ReadCounts(), array("Q")
+    with (
+        TableWriter(folder / "records.arrow", _SCHEMA) as table,
+        console.progress("Reading", None, " rows") as bar,
+    ):
+        for item in read_items(path, sources, request, counts):
+            source = item.source.encode(errors="replace")  # a file's name may be any bytes
+            table.add(item.json, source, size=len(item.json))
+            marks.extend((item.digest(), item.prompt_digest(), item.continues))
+            bar.update()
+    np.save(folder / "marks.npy", np.frombuffer(marks, np.uint64).reshape(-1, 3))
+    write_json(folder / "counts.json", asdict(counts))

@@ -1,0 +1,161 @@
+"""The second stage: records as rows of tokens, kept in the store."""
+
+import hashlib
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from cogexp import console
+from cogexp.config.data import DataConfig
+from cogexp.data.encoder import Encoder
+from cogexp.data.examples import Example, Record, Split
+from cogexp.data.masking import ChatMasker, TokenRow
+from cogexp.data.packing import Passage, pack
+from cogexp.data.reading import Tally
+from cogexp.data.records import Records
+from cogexp.data.rows import BadRow
+from cogexp.data.stored import MappedRows, TableWriter
+from cogexp.data.templates import TemplateRefusal
+from cogexp.files import read_json, write_json
+from cogexp.store import Store, fingerprint
+
+VERSION = 1
+_SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "trained": pa.binary(), "source": pa.string()})
+
+
+@dataclass
+class TokenCounts:
+    examples: int = 0
+    tokens: int = 0
+    trained: int = 0
+    max_id: int = -1
+    max_tokens: int = 0
+    needed_length: int = 0  # of the longest turn that was cut or dropped
+    truncated: Tally = field(default_factory=Tally)
+    dropped: Tally = field(default_factory=Tally)
+    refused: Tally = field(default_factory=Tally)  # by the chat template
+    incomplete: Tally = field(default_factory=Tally)
+    special: Tally = field(default_factory=Tally)
+    key: str = ""
+
+
+def tokenize(
+    records: Records, part: str, cfg: DataConfig, tokenizer: Any, store: Store
+) -> tuple[Split, TokenCounts]:
+    """`part` names these records to the user, as in "the training tokens"."""
+    inputs = {
+        "version": VERSION,
+        "records": [records.entry.key, hashlib.sha256(records.indices.tobytes()).hexdigest()],
+        "tokenizer": fingerprint([Encoder(tokenizer).core.to_str(), tokenizer.special_tokens_map]),
+        "max_length": cfg.max_length,
+    }
+    if not records.counts.is_text:
+        inputs |= {
+            "template": fingerprint(tokenizer.chat_template),
+            "template_kwargs": cfg.template_kwargs,
+        }
+    entry = store.get(
+        "tokens",
+        inputs,
+        lambda folder: _write(folder, records, cfg, tokenizer),
+        f"the {part} tokens",
+    )
+    saved = read_json(entry.path / "counts.json")
+    counts = TokenCounts(**{k: Tally(**v) if isinstance(v, dict) else v for k, v in saved.items()})
+    split = Split(
+        examples=MappedRows(entry.path / "tokens.arrow", range(counts.examples), _example),
+        records=records.mapped(),
+        record_of=array("q", np.load(entry.path / "record_of.npy").tobytes()),
+        key=counts.key,
+        records_key=records.key,
+        max_id=counts.max_id,
+        max_tokens=counts.max_tokens,
+    )
+    return split, counts
+
+
+def no_split() -> Split:
+    nothing = hashlib.sha256().hexdigest()[:20]
+    return Split([], [], [], key=nothing, records_key=nothing, max_id=-1, max_tokens=0)
+
+
+def _example(row: Any) -> Example:
+    return Example(
+        ids=np.array(row["ids"][0].values, np.int32),
+        trained=np.frombuffer(row["trained"][0].as_py(), np.bool_).copy(),
+        source=row["source"][0].as_py(),
+    )
+
+
+def _write(folder: Path, records: Records, cfg: DataConfig, tokenizer: Any) -> None:
+    counts, digest, record_of = TokenCounts(), hashlib.sha256(), array("q")
+    rows = _text_rows if records.counts.is_text else _chat_rows
+    with TableWriter(folder / "tokens.arrow", _SCHEMA) as table:
+        for row, record, source in rows(records, cfg, tokenizer, counts):
+            ids = array("i", row.ids)
+            table.add(np.frombuffer(ids, np.int32), bytes(row.trained), source, size=5 * len(ids))
+            digest.update(len(ids).to_bytes(8) + ids.tobytes() + row.trained)
+            record_of.append(record)
+            counts.examples += 1
+            counts.tokens += len(ids)
+            counts.trained += row.trained.count(1)
+            counts.max_id = max(counts.max_id, max(row.ids))
+            counts.max_tokens = max(counts.max_tokens, len(ids))
+    counts.key = digest.hexdigest()[:20]
+    np.save(folder / "record_of.npy", np.array(record_of, np.int64))
+    write_json(folder / "counts.json", asdict(counts))
+
+
+def _text_rows(
+    records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts
+) -> Iterator[tuple[TokenRow, int, str]]:
+    continues = records.continues
+    passages = (
+        Passage(record["text"], index, source, bool(continues[index]))
+        for index, record, source in _watched(records, tokenizer, counts)
+    )
+    for row, passage in pack(passages, tokenizer, cfg.max_length):
+        yield row, passage.record, passage.source
+
+
+def _chat_rows(
+    records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts
+) -> Iterator[tuple[TokenRow, int, str]]:
+    masker = ChatMasker(tokenizer, cfg.template_kwargs, cfg.max_length)
+    for index, record, source in _watched(records, tokenizer, counts):
+        try:
+            chat = masker.mask(record)
+        except TemplateRefusal as error:
+            if not cfg.skip_bad_rows:
+                raise BadRow(str(error), "Change the row").at(source) from error
+            counts.refused.add(f"{source}: {error}")
+            continue
+        counts.needed_length = max(counts.needed_length, chat.needed_length)
+        if not chat.rows:
+            counts.dropped.add(source)
+        elif chat.needed_length:
+            counts.truncated.add(source)
+        if not chat.complete:
+            counts.incomplete.add(source)
+        for row in chat.rows:
+            yield row, index, source
+
+
+def _watched(
+    records: Records, tokenizer: Any, counts: TokenCounts
+) -> Iterator[tuple[int, Record, str]]:
+    """The records, under a progress bar, counting those that spell out a special token."""
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    pattern = re.compile("|".join(map(re.escape, special)) or "(?!)")
+    with console.progress("Tokenizing", len(records), " rows") as bar:
+        for index, (record, source) in enumerate(records.stream()):
+            if match := pattern.search(record.get("text") or str(record)):
+                counts.special.add(f"{source}: {match[0]}")
+            yield index, record, source
+            bar.update()

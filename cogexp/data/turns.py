@@ -1,0 +1,88 @@
+"""Where each assistant turn begins and ends in the text of any chat template.
+
+No markers in the template are needed: a turn is what the template adds to the turn's own prompt.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cogexp.data.examples import Record
+from cogexp.data.templates import Renderer, TemplateRefusal, Tools
+from cogexp.errors import ModelError
+
+_PLACEHOLDER = "zebra_crossing"
+_PLACEHOLDER_TURN = {"role": "assistant", "content": _PLACEHOLDER}
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    prompt: str  # what the model is given at inference
+    answer: str  # what it should then write, up to and including its end-of-turn token
+    complete: bool  # false where the template left out some of the turn's text
+
+
+class TurnFinder:
+    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
+        self._render = Renderer(tokenizer, template_kwargs)
+        chat = [{"role": "user", "content": "Hello"}, _PLACEHOLDER_TURN]
+        try:
+            _, found, ending = self._render(chat, None, prompt=False).rpartition(_PLACEHOLDER)
+        except TemplateRefusal as error:
+            raise ModelError(f"With one question and one answer, {error}.") from error
+        if not found:
+            raise ModelError("The model's chat template leaves out the assistant's answers.")
+        added = [token.content for token in tokenizer.added_tokens_decoder.values()]
+        markers = sorted((text for text in added if text.strip() and text in ending), key=len)
+        end = re.search("|".join(map(re.escape, reversed(markers))), ending) if markers else None
+        # A server stops at the end-of-turn token, so the model never writes what follows it.
+        self._trailer = ending[end.end() :] if end else ending
+        # Where the template has no such token, only the end of the text can stop a reply.
+        self._missing_end = "" if end else tokenizer.eos_token or ""
+
+    def turns(self, record: Record) -> Iterator[Turn]:
+        messages, tools = record["messages"], record.get("tools")
+        for index, message in enumerate(messages):
+            if message["role"] == "assistant" and message.get("weight") != 0:
+                prompt, answer = self._split(messages[:index], message, tools)
+                answer = answer.removesuffix(self._trailer) + self._missing_end
+                yield Turn(prompt, answer, _is_complete(message, answer))
+
+    def _split(self, before: Sequence[Record], message: Record, tools: Tools) -> tuple[str, str]:
+        whole = self._render([*before, message], tools, prompt=False)
+        if not before:  # a greeting, which no prompt asks for
+            prompt = self._lead_in(before, tools)
+            if whole.startswith(prompt):
+                return prompt, whole[len(prompt) :]
+        prompt = self._render(before, tools, prompt=True)
+        if whole.startswith(prompt):
+            return prompt, whole[len(prompt) :]
+        return prompt, self._answer_to(prompt, before, message, tools)
+
+    def _answer_to(self, prompt: str, before: Sequence[Record], turn: Record, tools: Tools) -> str:
+        """For templates whose prompt opens or closes the thinking unlike their finished turns."""
+        thinking, content = _thinking_and_content(turn)
+        plain = {key: value for key, value in turn.items() if key != "reasoning_content"}
+        whole = self._render([*before, plain | {"content": content}], tools, prompt=False)
+        for lead_in in (prompt, self._lead_in(before, tools)):
+            if whole.startswith(lead_in):
+                answer = whole[len(lead_in) :]
+                if prompt.rstrip().endswith("<think>") and "</think>" not in answer:
+                    return f"{thinking}\n</think>\n\n{answer}"
+                return answer
+        raise TemplateRefusal("the model's chat template does not write this turn after its prompt")
+
+    def _lead_in(self, before: Sequence[Record], tools: Tools) -> str:
+        whole = self._render([*before, _PLACEHOLDER_TURN], tools, prompt=False)
+        return whole.rpartition(_PLACEHOLDER)[0]
+
+
+def _thinking_and_content(message: Record) -> tuple[str, str]:
+    thinking, closed, content = message["content"].rpartition("</think>")
+    thinking = message.get("reasoning_content") or thinking.strip().removeprefix("<think>")
+    return thinking.strip(), content.lstrip("\n") if closed else content
+
+
+def _is_complete(message: Record, answer: str) -> bool:
+    return all(text.strip() in answer for text in _thinking_and_content(message))

@@ -1,0 +1,102 @@
+"""`cogexp doctor`: why a GGUF file misbehaves."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from cogexp import console
+from cogexp.errors import ConfigError
+from cogexp.files import write_text
+
+_LARGEST_COUNT = 1 << 24
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", metavar="GGUF", help="for a split model, any one of its shards")
+    add("--reference", metavar="GGUF_OR_MODEL", help="a better GGUF, or the original model")
+    add("--fix", type=Path, metavar="OUT", help="write a copy with repaired metadata")
+    add("--prompt", metavar="TEXT", help="a request that fails for you, to try as well")
+    add("--context", type=_count(1), metavar="N", help="the context size at which it fails")
+    add("--batch", type=_count(1), metavar="N", help="the batch size at which it fails")
+    add("--threads", type=_count(1, 1024), metavar="N", help="default: the physical cores")
+    add("--gpu-layers", type=_count(0), metavar="N", help="default: all, if built for a GPU")
+    add("--timeout", type=_seconds, metavar="S", help="for each step; default: 120, plus 60 a GB")
+    add("--log", type=Path, metavar="FILE", help="save llama.cpp's log of every step")
+    add("--json", action="store_true", help="print the findings as JSON")
+    parser.epilog = "Exit status: 0 if every file is healthy, 1 for a fault, 2 for a wrong call."
+
+
+def run(options: argparse.Namespace) -> int:
+    from cogexp.doctor.display import show
+    from cogexp.doctor.examine import examine, opened
+    from cogexp.doctor.fix import check_target, fix
+    from cogexp.doctor.patient import Settings
+
+    target = options.fix and options.fix.expanduser()
+    if target:
+        if len(options.files) > 1:
+            raise ConfigError("--fix repairs one file at a time.")
+        check_target(target)
+    _check_log(options)
+    settings = Settings(
+        prompt=options.prompt,
+        context=options.context,
+        batch=options.batch,
+        threads=options.threads,
+        gpu_layers="auto" if options.gpu_layers is None else options.gpu_layers,
+        timeout=options.timeout,
+    )
+    with opened(options.reference) as reference:
+        diagnoses = [examine(file, reference, settings) for file in options.files]
+        judged, footer = diagnoses, ""
+        if target and diagnoses[0].repair:
+            repaired, copy = fix(diagnoses[0], target, reference, settings)
+            diagnoses, judged = [*diagnoses, copy], [copy]
+            keys = dict.fromkeys(key for finding in repaired for key in finding.repair)
+            state = "is healthy" if copy.healthy else "still has a fault"
+            footer = f"Wrote {target} with another {', '.join(keys)}. It {state}."
+        elif target:
+            footer = (
+                f"{target} was not written: nothing was found that other metadata would repair."
+            )
+        elif any(diagnosis.repair and not diagnosis.healthy for diagnosis in diagnoses):
+            footer = "Add --fix OUT to write a repaired copy."
+    if options.json:
+        print(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2), flush=True)
+    else:
+        print(show(diagnoses), flush=True)
+    if footer:
+        console.say(f"\n{footer}")
+    if options.log:
+        lines = [line for each in diagnoses for line in (f"=== {each.file}", *each.log)]
+        write_text(options.log, console.printable("\n".join(lines)) + "\n")
+    return 0 if all(diagnosis.healthy for diagnosis in judged) else 1
+
+
+def _check_log(options: argparse.Namespace) -> None:
+    log = options.log
+    if log is None:
+        return
+    named = [Path(name) for name in (*options.files, options.reference, options.fix) if name]
+    if log.is_dir() or log.suffix == ".gguf" or log.resolve() in map(Path.resolve, named):
+        raise ConfigError(f"--log {log}: name a text file, not a folder or a model.")
+
+
+def _count(least: int, most: int = _LARGEST_COUNT) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"give a whole number from {least} to {most}")
+        return int(text)
+
+    return count
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < 1e6:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("give a number of seconds above 0")

@@ -1,0 +1,198 @@
+"""Faults of the tokens that open and end a text."""
+
+import re
+from collections import Counter
+from itertools import takewhile
+
+from gguf import TokenType
+
+from cogexp.doctor.findings import Cause, Changes, Finding, quote
+from cogexp.doctor.patient import REPLY_TOKENS, TEMPLATE, Chat, Patient, is_tag
+from cogexp.doctor.replies import Talk
+from cogexp.doctor.samples import OPENINGS, QUESTIONS
+from cogexp.llama import probe
+from cogexp.llama.runtime import Sampling
+
+EOS, ADD_BOS, ADD_EOS = (
+    f"tokenizer.ggml.{name}" for name in ("eos_token_id", "add_bos_token", "add_eos_token")
+)
+_END_KEYS = (EOS, "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+_MAJORITY = len(QUESTIONS) // 2 + 1
+_WRITES_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}|(?<=[\s{])bos_token\s*[+~]")
+
+
+def stops_early(patient: Patient) -> Finding | None:
+    """An end token that is an ordinary piece of text."""
+    ends = patient.facts.ends
+    ordinary = [token for token in ends if _is_ordinary(patient, token)]
+    right = _right_end(patient)
+    if not ordinary or right is None:
+        return None
+    token = ordinary[0]
+    keys = [key for key in _END_KEYS if patient.metadata.get(key) in ordinary] or [EOS]
+    repair = dict.fromkeys(keys, right)
+    # Few replies hold a rare token, but a model goes on with a row of them.
+    prompts = [*(patient.chat.questions if patient.chat else OPENINGS), ends[token] * 12]
+    before = patient.run("looking for early stops", probe.reply, prompts, Sampling(REPLY_TOKENS))
+    after = patient.ask(prompts, repair)
+    evidence = f"{keys[0]} ends every text at token {token}, the ordinary {quote(ends[token])}."
+    if after is None:
+        return Finding(Cause.WRONG_EOS, evidence, "Export the model again.")
+    pairs = list(zip(before, after, strict=True))
+    cut, whole = next((pair for pair in pairs if pair[0].end_token == token), pairs[0])
+    if cut.end_token == token:
+        evidence += f" A reply stops there, after {quote(cut.text)}."
+    remedy = f"With {_named(patient, right)} in its place, the reply is {quote(whole.text, 90)}."
+    return Finding(Cause.WRONG_EOS, evidence, remedy, repair=repair)
+
+
+def ends_the_prompt(patient: Patient) -> Finding | None:
+    """add_eos_token closes each prompt, so that the model starts on a text of its own."""
+    if patient.metadata.get(ADD_EOS) is not True:
+        return None
+    prompts = patient.chat.questions if patient.chat else list(OPENINGS)
+    before = patient.run("writing after EOS", probe.reply, prompts, Sampling(REPLY_TOKENS))
+    after = patient.ask(prompts, {ADD_EOS: False})
+    pairs = zip(before, after or before, strict=True)
+    changed = next((pair for pair in pairs if pair[0].text != pair[1].text), None)
+    if changed is None:
+        return None
+    return Finding(
+        Cause.WRONG_EOS,
+        f"{ADD_EOS} is true, so every prompt ends in {quote(patient.facts.eos_text)}. "
+        f"The model then writes {quote(changed[0].text)}.",
+        f"With it false, the same prompt gets {quote(changed[1].text)}.",
+        repair={ADD_EOS: False},
+    )
+
+
+def never_stops(patient: Patient) -> Finding | None:
+    """The model ends its turn with a token at which llama.cpp does not stop."""
+    chat = patient.chat
+    if chat is None:
+        return None
+    closer = _closer(patient)
+    if closer is not None and patient.tokens[closer] in patient.metadata[TEMPLATE]:
+        candidates = {closer}
+    else:  # the template ends a turn with eos_token, so it cannot tell which token that should be
+        kinds = enumerate(patient.token_types)
+        candidates = {token for token, kind in kinds if kind == TokenType.CONTROL}
+    firsts = [next((t for t in reply.tokens if t in candidates), None) for reply in patient.replies]
+    for token, count in Counter(first for first in firsts if first is not None).most_common(1):
+        after = patient.ask(chat.questions, {EOS: token})
+        talk = Talk(chat.questions, after or patient.replies)
+        if after and talk.ended >= count >= 2 and talk.real >= _MAJORITY:
+            sample = patient.replies[firsts.index(token)].text
+            around = sample[max(sample.find(patient.tokens[token]) - 30, 0) :]
+            return Finding(
+                Cause.WRONG_EOS,
+                f"{count} of {len(QUESTIONS)} replies run on past {_named(patient, token)}, as in "
+                f"{quote(around, 80)}. {EOS} is {_named(patient, patient.facts.eos)}.",
+                f"With {EOS} set to {token}, they stop there: {talk.best()}.",
+                repair={EOS: token},
+            )
+    return None
+
+
+def stops_by_luck(patient: Patient) -> Finding | None:
+    """llama.cpp knows some end tokens by their spelling. Other programs go by the metadata."""
+    closer = _closer(patient)
+    stopped = sum(reply.end_token == closer for reply in patient.replies)
+    if closer is None or not stopped or closer in map(patient.metadata.get, _END_KEYS):
+        return None
+    return Finding(
+        Cause.WRONG_EOS,
+        f"Turns end at {_named(patient, closer)}, but {EOS} is "
+        f"{_named(patient, patient.facts.eos)}. This llama.cpp stops at both, as {stopped} replies "
+        "did. A program that goes by the key alone would run on.",
+        f"If replies run on there, add {quote(patient.tokens[closer])} to its stop words, or set "
+        f"{EOS} to {closer}.",
+        fault=False,
+        repair={EOS: closer},
+    )
+
+
+def one_bos(patient: Patient) -> Finding | None:
+    chat, facts = patient.chat, patient.facts
+    if chat is None or not facts.bos_text:
+        return None
+    written = _leading_bos(patient, chat)
+    if written + facts.adds_bos < 2:
+        return None
+    sampling = Sampling(REPLY_TOKENS)
+    doubled = patient.run(
+        "chatting with two BOS", probe.reply, chat.questions, sampling, None, True
+    )
+    twice = Talk(chat.questions, doubled)
+    bos = quote(facts.bos_text)
+    sources = f"the template writes {written}" + (
+        f", and {ADD_BOS} adds 1" if facts.adds_bos else ""
+    )
+    evidence = (
+        f"A prompt starts with {written + facts.adds_bos} of the BOS token {bos}: {sources}. "
+        f"That way {twice.summary()}: {twice.worst()}."
+    )
+    repair, single = _single_bos(patient, chat)
+    if single is None:
+        return Finding(Cause.DOUBLE_BOS, evidence, f"Take the leading {bos} out of the template.")
+    what = " and ".join(
+        "the template's BOS taken out" if key == TEMPLATE else f"{key} false" for key in repair
+    )
+    remedy = f"With {what}, it starts with one, and {single.summary()}: {single.best()}."
+    # Llama 3, Gemma and Mistral all ship this way, and llama-server drops one of the two.
+    # That is wrong where the token opens each turn, since the template's is then no spare.
+    usual = written == 1 and chat.questions[0].count(facts.bos_text) == 1
+    if usual and twice.real > single.real - 2:
+        evidence += " llama-server drops the spare one; a program that tokenizes by itself may not."
+        return Finding(Cause.DOUBLE_BOS, evidence, remedy, fault=False, repair=repair)
+    return Finding(Cause.DOUBLE_BOS, evidence, remedy, repair=repair)
+
+
+def _single_bos(patient: Patient, chat: Chat) -> tuple[Changes, Talk | None]:
+    """The smallest change that leaves one BOS, and the replies with it."""
+    template, facts = patient.metadata[TEMPLATE], patient.facts
+    shorter = _WRITES_BOS.sub("", template, count=1)
+    if shorter == template:
+        shorter = template.removeprefix(facts.bos_text)
+    trimmed = patient.render(shorter, facts) if shorter != template else None
+    for repair in ({TEMPLATE: shorter}, {ADD_BOS: False}, {TEMPLATE: shorter, ADD_BOS: False}):
+        new = trimmed if TEMPLATE in repair else chat
+        adds = facts.adds_bos and ADD_BOS not in repair
+        if isinstance(new, Chat) and _leading_bos(patient, new) + adds == 1:
+            replies = patient.ask(new.questions, {ADD_BOS: adds})
+            return repair, Talk(new.questions, replies) if replies else None
+    return {}, None
+
+
+def _leading_bos(patient: Patient, chat: Chat) -> int:
+    *pieces, _ = chat.questions[0].split(patient.facts.bos_text)
+    return len(list(takewhile(lambda piece: not piece, pieces)))
+
+
+def _closer(patient: Patient) -> int | None:
+    """The special token with which the template ends an answer."""
+    closing = patient.chat.closing.lstrip() if patient.chat else ""
+    found = [text for text in patient.special if text and closing.startswith(text)]
+    return patient.special[max(found, key=len)] if found else None
+
+
+def _right_end(patient: Patient) -> int | None:
+    facts = patient.facts
+    named = [token for token, text in facts.ends.items() if re.search(r"(?i)end|eo[st]|/s", text)]
+    sound = patient.sound_facts.eos if patient.sound_header else None
+    candidates = [
+        token for token in (sound, _closer(patient), *named, facts.bos) if token is not None
+    ]
+    return next((token for token in candidates if not _is_ordinary(patient, token)), None)
+
+
+def _is_ordinary(patient: Patient, token: int) -> bool:
+    kinds = patient.token_types[token : token + 1] or [TokenType.NORMAL]
+    spelling = "".join(patient.tokens[token : token + 1])
+    return kinds[0] == TokenType.BYTE or (kinds[0] == TokenType.NORMAL and not is_tag(spelling))
+
+
+def _named(patient: Patient, token: int | None) -> str:
+    if token is None:
+        return "not set"
+    return f"{quote(''.join(patient.tokens[token : token + 1]))} (token {token})"

@@ -1,0 +1,88 @@
+"""What an examination yields."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import Any
+
+# Metadata keys and their new values. None removes a key.
+Changes = Mapping[str, Any]
+
+
+class Cause(StrEnum):
+    """Scripts rely on these names."""
+
+    MISSING_FILE = auto()
+    NOT_GGUF = auto()
+    TRUNCATED = auto()
+    MISSING_SHARD = auto()
+    NOT_A_LANGUAGE_MODEL = auto()
+    UNSUPPORTED = auto()
+    BAD_TENSORS = auto()
+    DECODE_ERROR = auto()
+    CRASH = auto()
+    TIMEOUT = auto()
+    NO_CHAT_TEMPLATE = auto()
+    WRONG_CHAT_TEMPLATE = auto()
+    DOUBLE_BOS = auto()
+    WRONG_EOS = auto()
+    TOKENIZER_MISMATCH = auto()
+    METADATA_MISMATCH = auto()
+    QUANTIZATION_DAMAGE = auto()
+    GARBLED_OUTPUT = auto()
+    EMPTY_OUTPUT = auto()
+    WEAK_MODEL = auto()
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    evidence: str
+    remedy: str
+    fault: bool = True  # False for a note, which leaves the file healthy
+    likely: bool = False  # the evidence points to this cause, but does not prove it
+    repair: Changes = field(default_factory=dict)  # what --fix writes
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "cause": str(self.cause),
+            "evidence": self.evidence,
+            "remedy": self.remedy,
+            "fault": self.fault,
+            "likely": self.likely,
+            "fixable": bool(self.repair),
+        }
+
+
+@dataclass
+class Diagnosis:
+    file: str
+    findings: list[Finding] = field(default_factory=list)  # faults come before notes
+    observations: dict[str, str] = field(default_factory=dict)  # what each step saw, in order
+    log: list[str] = field(default_factory=list)  # llama.cpp's, from every step
+
+    @property
+    def healthy(self) -> bool:
+        return not any(finding.fault for finding in self.findings)
+
+    @property
+    def repair(self) -> dict[str, Any]:
+        return {key: value for found in self.findings for key, value in found.repair.items()}
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "file": self.file,
+            "healthy": self.healthy,
+            "findings": [finding.to_json() for finding in self.findings],
+            "observations": self.observations,
+        }
+
+
+def quote(text: str, longest: int = 60) -> str:
+    """A model's or a file's text, on one line, with its control characters spelled out."""
+    return repr(text[:longest]) + ("…" if len(text) > longest else "")
+
+
+def some(items: Sequence[str], most: int = 4) -> str:
+    rest = len(items) - most
+    return ", ".join(items[:most]) + (f" and {rest} more" if rest > 0 else "")

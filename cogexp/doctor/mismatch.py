@@ -1,0 +1,191 @@
+"""Comparing a file's tokenizer and metadata with the reference's."""
+
+import unicodedata
+from dataclasses import replace
+
+from gguf import TokenType
+
+from cogexp.doctor.differences import changes_in, describe, model_changes, tokenizer_changes
+from cogexp.doctor.findings import Cause, Changes, Finding, quote
+from cogexp.doctor.patient import TEMPLATE, Chat, Patient, array
+from cogexp.doctor.samples import TEXT
+from cogexp.export.probes import AWKWARD
+from cogexp.llama import probe
+from cogexp.llama.header import Array
+
+Split = list[tuple[int, str]]
+
+_TEXTS = [unicodedata.normalize("NFC", text) for text in (*AWKWARD, TEXT)]
+_NO_EFFECT = 1e-7  # KL divergence; the same arithmetic twice gives exactly 0
+_EXPORT = "Export the model again from the reference."
+_MOST_TOKENS_TRIED = 50
+
+
+def same_model(patient: Patient) -> Finding | None:
+    reference = patient.reference
+    if reference is None or reference.shards is None:
+        return None
+    if patient.sound_header:
+        patient.sound_facts  # noqa: B018  (a reference that does not load must not pass for a fault)
+        return None
+    theirs = sum(shard.parameters for shard in reference.shards)
+    return Finding(
+        Cause.METADATA_MISMATCH,
+        f"The reference is another model, so nothing was compared: it is "
+        f"{quote(reference.shards[0].architecture)} with {theirs:,} weights, and this file is "
+        f"{quote(patient.header.architecture)} with {patient.parameters:,}.",
+        "Give --reference the model that this file was made from.",
+        fault=False,
+    )
+
+
+def same_tokens(patient: Patient) -> Finding | None:
+    if patient.reference and patient.reference.shards is None:
+        return _against_tokenizer(patient)
+    sound = patient.sound_header
+    if sound is None:
+        return None
+    changes = tokenizer_changes(patient.header, sound)
+    patient.observe("tokenizer", "as the reference's")
+    if not changes:
+        return None
+    texts = _TEXTS + _telling_texts(patient)
+    wanted = patient.in_child("tokenizing with the reference", probe.split, patient.sound, texts)
+    evidence = _first_difference(texts, patient.run("tokenizing", probe.split, texts), wanted)
+    if evidence is None:
+        return None
+    patient.observe("tokenizer", "differs")
+    trials: list[Changes] = [{key: value} for key, value in changes.items()]
+    for trial in trials + ([changes] if len(changes) > 1 else []):
+        tokens = trial.get("tokenizer.ggml.tokens")
+        if isinstance(tokens, Array) and len(tokens) != patient.facts.vocabulary:
+            continue  # they would no longer fit the embeddings
+        subject = patient.changed(trial, weights=False)
+        if patient.attempt("tokenizing anew", probe.split, subject, texts) == wanted:
+            return Finding(
+                Cause.TOKENIZER_MISMATCH,
+                f"{evidence} {describe(patient.header, trial)}.",
+                f"With the reference's values, all {len(texts)} test texts split alike.",
+                repair=trial,
+            )
+    evidence = f"{evidence} {describe(patient.header, changes)}."
+    return Finding(Cause.TOKENIZER_MISMATCH, evidence, _EXPORT)
+
+
+def _telling_texts(patient: Patient) -> list[str]:
+    """The text of the tokens and merges on which the headers disagree: few others would show it."""
+    assert patient.sound_header is not None
+    tokens, kinds, merges = (
+        array(patient.sound_header, f"tokenizer.ggml.{name}")
+        for name in ("tokens", "token_type", "merges")
+    )
+    ours = zip(patient.tokens, patient.token_types, strict=False)
+    theirs = zip(tokens, kinds, strict=False)
+    texts = [
+        b[0] for a, b in zip(ours, theirs, strict=False) if a != b and b[1] != TokenType.UNUSED
+    ]
+    kept = set(array(patient.header, "tokenizer.ggml.merges"))
+    lost = [merge.replace(" ", "") for merge in merges if merge not in kept]
+    spaces = str.maketrans("Ġ▁Ċ", "  \n")
+    return [text.translate(spaces) for part in (texts, lost) for text in part[:_MOST_TOKENS_TRIED]]
+
+
+def _against_tokenizer(patient: Patient) -> Finding | None:
+    from cogexp.export.splitting import differs_in_space_only, real_ids
+
+    assert patient.reference is not None
+    tokenizer = patient.reference.tokenizer
+    found = patient.run("tokenizing", probe.split, _TEXTS)
+    real = real_ids(tokenizer, _TEXTS)
+    wanted = [[(token, tokenizer.decode([token])) for token in ids] for ids in real]
+    evidence = _first_difference(_TEXTS, found, wanted)
+    ours = [[token for token, _ in split] for split in found]
+    if evidence and differs_in_space_only(tokenizer, _TEXTS, ours):
+        evidence = None  # no GGUF of this tokenizer would do better
+    patient.observe("tokenizer", "differs" if evidence else "as the reference's")
+    return Finding(Cause.TOKENIZER_MISMATCH, evidence, _EXPORT) if evidence else None
+
+
+def _first_difference(texts: list[str], found: list[Split], wanted: list[Split]) -> str | None:
+    for text, ours, theirs in zip(texts, found, wanted, strict=True):
+        ids = [[token for token, _ in split] for split in (ours, theirs)]
+        if ids[0] == ids[1]:
+            continue
+        at = next((i for i, (a, b) in enumerate(zip(*ids, strict=False)) if a != b), 0)
+        shown = [[piece for _, piece in split[at : at + 3]] for split in (ours, theirs)]
+        a, b = shown if shown[0] != shown[1] else [side[at : at + 3] for side in ids]
+        return f"{quote(text)} splits differently: {a} here, and {b} in the reference."
+    return None
+
+
+def same_network(patient: Patient) -> Finding | None:
+    sound = patient.sound_header
+    if sound is None:
+        return None
+    changes = model_changes(patient.header, sound)
+    # Converters differ in which defaults they spell out, so a key that one side lacks counts
+    # only if giving it to that side changes its predictions.
+    extra = {key: patient.metadata[key] for key, value in changes.items() if value is None}
+    lacking = {key: value for key, value in changes.items() if key not in patient.metadata}
+    for side, keys in ((patient.sound, extra), (patient.subject, lacking)):
+        if keys and not _matters(patient, side, keys):
+            changes = {key: value for key, value in changes.items() if key not in keys}
+    if not changes:
+        return None
+    before = patient.divergence.kld
+    subject = patient.changed(changes)
+    after = patient.attempt("comparing it anew", probe.diverge, subject, patient.sound, TEXT)
+    evidence = f"{describe(patient.header, changes)}."
+    if after is None:
+        remedy = f"It does not run with the reference's values. {_EXPORT}"
+        return Finding(Cause.METADATA_MISMATCH, evidence, remedy)
+    remedy = (
+        f"With the reference's values, its KL divergence from the reference goes from {before:.3f} "
+        f"to {after.kld:.3f} on a short text."
+    )
+    return Finding(Cause.METADATA_MISMATCH, evidence, remedy, repair=changes)
+
+
+def _matters(patient: Patient, side: probe.Subject, keys: Changes) -> bool:
+    if any(isinstance(value, Array) or len(str(value)) > 30 for value in keys.values()):
+        return True  # llama.cpp cannot override these
+    with_keys = replace(side, overrides=keys)
+    effect = patient.attempt(
+        "trying keys that one file lacks", probe.diverge, with_keys, side, TEXT
+    )
+    return effect is None or effect.kld > _NO_EFFECT
+
+
+def same_chat(patient: Patient) -> Finding | None:
+    """What is left once the chat itself has shown no fault: the ends of a text, and the prompt."""
+    sound = patient.sound_header
+    if sound is None:
+        return None
+    ours, theirs, chat = patient.facts, patient.sound_facts, patient.chat
+    # Some converters name the end of a turn as EOS, and others the end of a text.
+    ends_turn = bool(chat and ours.eos_text and ours.eos_text in chat.closing)
+    differs = {
+        "eos_token_id": ours.eos != theirs.eos and not (ends_turn and ours.ends == theirs.ends),
+        "bos_token_id": ours.bos != theirs.bos and ours.adds_bos,
+        "add_bos_token": ours.adds_bos != theirs.adds_bos,
+    }
+    keys = [f"tokenizer.ggml.{name}" for name, does in differs.items() if does]
+    changes = changes_in(keys, patient.header, sound)
+    evidence = describe(patient.header, changes)
+    prompts = chat.questions if chat else [TEXT[:40]]
+    template = sound.metadata.get(TEMPLATE)
+    if not changes and isinstance(template, str) and template != patient.metadata.get(TEMPLATE):
+        due = patient.render(template, theirs)
+        if isinstance(due, Chat) and due.questions != prompts:
+            changes, written = {TEMPLATE: template}, quote(prompts[0], 90) if chat else "nothing"
+            evidence = (
+                f"{TEMPLATE} writes {written}, and the reference's {quote(due.questions[0], 90)}"
+            )
+            prompts = due.questions
+    if not changes:
+        return None
+    replies = patient.ask(prompts[:1], {key: changes[key] for key in changes.keys() - {TEMPLATE}})
+    if replies is None:
+        return Finding(Cause.METADATA_MISMATCH, f"{evidence}.", _EXPORT)
+    remedy = f"With the reference's values it writes {quote(replies[0].text)}."
+    return Finding(Cause.METADATA_MISMATCH, f"{evidence}.", remedy, repair=changes)

@@ -1,0 +1,99 @@
+"""Output that is plainly broken, once no experiment has found out why."""
+
+import math
+
+from cogexp.doctor import tensors
+from cogexp.doctor.damage import DAMAGED_KLD, main_bits
+from cogexp.doctor.findings import Cause, Finding, quote, some
+from cogexp.doctor.patient import Patient
+from cogexp.doctor.replies import EMPTY, Talk, defect
+from cogexp.doctor.samples import OPENINGS, QUESTIONS
+from cogexp.doctor.structure import GET_AGAIN
+from cogexp.llama import probe
+from cogexp.llama.header import bits_per_weight
+from cogexp.llama.runtime import Sampling
+
+# In bits a byte on the bundled text, where GPT-2 and SmolLM2-135M need about 0.9.
+_POOR, _GARBLED = 1.2, 1.8
+_FEW_BITS = 4
+_SETTLE = "--reference with the original model, or with a better GGUF of it, would settle why."
+_LIKE_REFERENCE = "The reference predicts much the same, so look at the model, not at this file."
+
+
+def writes(patient: Patient) -> None:
+    reading = patient.reading
+    patient.observe("loss", f"{reading.loss:.2f} ({reading.bits_per_byte:.2f} bits a byte)")
+    patient.observe("plain text", quote(reading.continuations[-1].text, 28))
+
+
+def chats(patient: Patient) -> None:
+    if chat := patient.chat:
+        patient.observe("chat", Talk(chat.questions, patient.replies).summary())
+        patient.observe("first reply", quote(patient.replies[0].text, 28))
+    if prompt := (chat and chat.own) or patient.settings.prompt:
+        [reply] = patient.run("answering --prompt", probe.reply, [prompt], Sampling(64))
+        no_room = reply.stop == probe.NO_ROOM
+        patient.observe("your prompt", "too long to answer" if no_room else quote(reply.text, 200))
+
+
+def garbled(patient: Patient) -> Finding | None:
+    reading, talk = patient.reading, _talk(patient)
+    if talk and (talk.convinces or talk.ended == len(QUESTIONS)) and math.isfinite(reading.loss):
+        return None  # training on one task can cost a model its prose
+    guessing = math.log(patient.facts.vocabulary)
+    if patient.is_large:
+        broken = not reading.bits_per_byte <= _GARBLED
+    else:  # a small model may know another kind of text, so a high loss alone shows nothing
+        broken = not reading.loss <= 0.97 * guessing and all(map(defect, reading.continuations))
+    symptom = (
+        f"Its loss on a plain English text is {reading.loss:.2f}, or {reading.bits_per_byte:.2f} "
+        f"bits a byte (guessing gives a loss of {guessing:.2f}), and it continues "
+        f"{quote(OPENINGS[-1])} with {quote(reading.continuations[-1].text)}."
+    )
+    if not math.isfinite(reading.loss):
+        symptom = "Its logits are not numbers, although all its tensors are finite."
+    if broken and (zeros := tensors.blank(patient.shards)):
+        evidence = f"These tensors hold only zeros: {some(list(map(quote, zeros)))}. {symptom}"
+        return Finding(Cause.BAD_TENSORS, evidence, GET_AGAIN)
+    compared = patient.sound_header is not None and patient.divergence.kld <= DAMAGED_KLD
+    poor = broken or (patient.is_large and reading.bits_per_byte > _POOR)
+    if poor and not compared and main_bits(patient.shards) < _FEW_BITS:
+        return Finding(
+            Cause.QUANTIZATION_DAMAGE,
+            f"Likely, since no other cause showed: it holds {bits_per_weight(patient.shards):.2f} "
+            f"bits a weight, and much of it is in types of under {_FEW_BITS} bits. {symptom}",
+            "--reference with the original model would prove it, and find a level that holds up.",
+            likely=True,
+        )
+    if not broken or _all_empty(patient):
+        return None
+    return Finding(Cause.GARBLED_OUTPUT, symptom, _LIKE_REFERENCE if compared else _SETTLE)
+
+
+def empty(patient: Patient) -> Finding | None:
+    if not _all_empty(patient):
+        return None
+    replies = patient.replies or patient.reading.continuations
+    end = next((reply.end_token for reply in replies if reply.end_token is not None), None)
+    how = "are white space" if end is None else f"stop at once, at {quote(patient.facts.ends[end])}"
+    evidence = f"All {len(replies)} replies {how}."
+    if patient.chat:
+        plain = quote(patient.reading.continuations[-1].text)
+        evidence += f" No known chat format does better. With no template it writes {plain}."
+    return Finding(
+        Cause.EMPTY_OUTPUT, evidence, _LIKE_REFERENCE if patient.sound_header else _SETTLE
+    )
+
+
+def _talk(patient: Patient) -> Talk | None:
+    return Talk(patient.chat.questions, patient.replies) if patient.chat else None
+
+
+def _all_empty(patient: Patient) -> bool:
+    if patient.chat:
+        return all(defect(reply) == EMPTY for reply in patient.replies)
+    # A small model may well take an unknown opening for a whole text.
+    silent = all(defect(reply) == EMPTY for reply in patient.reading.continuations)
+    return silent and (
+        patient.is_large or patient.reading.loss > math.log(patient.facts.vocabulary)
+    )

@@ -1,0 +1,149 @@
+"""Faults of the chat template, found by trying the known formats in its place."""
+
+from dataclasses import dataclass
+
+from cogexp.doctor.findings import Cause, Finding, quote, some
+from cogexp.doctor.formats import FORMATS, MARKER, Format
+from cogexp.doctor.patient import TEMPLATE, Chat, Patient
+from cogexp.doctor.replies import Talk
+from cogexp.doctor.samples import QUESTIONS
+
+_ALL = len(QUESTIONS)
+_CLEAR_LEAD = 3  # more real replies than the file's own template: beyond a weak model's luck
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    template: str
+    chat: Chat
+    native: bool  # the vocabulary has tokens for its markers, or the reference vouches for it
+
+
+@dataclass(frozen=True)
+class Trial:
+    of: Candidate
+    talk: Talk
+
+    def finding(self, cause: Cause, evidence: str) -> Finding:
+        remedy = f"With {self.of.name}, {self.talk.summary()}: {self.talk.best()}."
+        return Finding(cause, evidence, remedy, repair={TEMPLATE: self.of.template})
+
+
+def template_renders(patient: Patient) -> Finding | None:
+    chat = patient.rendered
+    if isinstance(chat, Chat):
+        if next(iter(QUESTIONS)) in chat.questions[0]:
+            return None
+        chat = f"The chat template drops the user's words: it writes {quote(chat.questions[0])}"
+    if chat is None:
+        return None
+    patient.observe("chat", "its template fails")
+    evidence = f"{chat[:300].rstrip('.')}."
+    trial = _best_trial(patient, spelt_out=True)
+    if trial is None:
+        remedy = "No known format gives real replies. --reference can supply the right template."
+        return Finding(Cause.WRONG_CHAT_TEMPLATE, evidence, remedy)
+    return trial.finding(Cause.WRONG_CHAT_TEMPLATE, evidence)
+
+
+def template_present(patient: Patient) -> Finding | None:
+    """A base model has no template and needs none, so only a model that can chat is at fault."""
+    if patient.rendered is not None:
+        return None
+    patient.observe("chat", "no template: a base model")
+    sound = patient.sound_header
+    if sound and TEMPLATE not in sound.metadata:
+        return None
+    trial = _best_trial(patient, spelt_out=patient.is_large)
+    if trial is None or not _ends_like_a_chat_model(patient, trial):
+        return None
+    patient.observe("chat", "no template")
+    return trial.finding(
+        Cause.NO_CHAT_TEMPLATE,
+        f"The file has no {TEMPLATE}, yet it is a chat model: it answers in {trial.of.name}, and "
+        "ends its turn. Without a template, programs guess a format.",
+    )
+
+
+def _ends_like_a_chat_model(patient: Patient, trial: Trial) -> bool:
+    """A large base model may answer in any format. It rarely knows how that one ends a turn."""
+    if not trial.of.native:
+        return trial.talk.on_subject >= 2 and trial.talk.ended >= _ALL - 1
+    closers = [token for token, text in patient.facts.ends.items() if text in trial.of.chat.closing]
+    return sum(reply.end_token in closers for reply in trial.talk.replies) >= 2
+
+
+def template_fits(patient: Patient) -> Finding | None:
+    chat = patient.chat
+    if chat is None:
+        return None
+    own = Talk(chat.questions, patient.replies)
+    markers = dict.fromkeys(MARKER.findall(chat.questions[0] + chat.closing))
+    unknown = [marker for marker in markers if marker not in patient.special]
+    opening = chat.questions[0].removeprefix(patient.facts.bos_text)
+    native = not unknown and any(token and token in opening for token in patient.special)
+    far_behind = own.real <= _ALL - _CLEAR_LEAD
+    if not far_behind and (native or (own.real == _ALL and not unknown)):
+        return None
+    trial = _best_trial(patient, spelt_out=far_behind, besides=chat.questions)
+    if trial is None:
+        return None
+    lead = trial.talk.real - own.real
+    made_for_it = trial.of.native and not native and trial.talk.on_subject >= 2
+    evidence = f"With the file's template, {own.summary()}: {own.worst()}."
+    if unknown:
+        evidence += f" It writes {some(unknown)}, for which the vocabulary has no token."
+    finding = trial.finding(Cause.WRONG_CHAT_TEMPLATE, evidence)
+    if lead >= _CLEAR_LEAD or (made_for_it and lead > 0):
+        return finding
+    if made_for_it and unknown:
+        remedy = f"It does as well in both, so it may have been tuned that way. {finding.remedy}"
+        return Finding(finding.cause, evidence, remedy, fault=False, likely=True)
+    return None
+
+
+def _best_trial(
+    patient: Patient, spelt_out: bool, besides: list[str] | None = None
+) -> Trial | None:
+    """The reference's template comes first, then formats made for this vocabulary, then others.
+
+    A model often copes with a format that is not its own, so a later round is no rival to an
+    earlier one that convinces.
+    """
+    native = [form for form in FORMATS if form.is_native(patient.special)]
+    others = [form for form in FORMATS if form.spelt_out and spelt_out and form not in native]
+    for candidates in (_from_reference(patient), _from(patient, native), _from(patient, others)):
+        candidates = [each for each in candidates if each.chat.questions != besides]
+        prompts = [prompt for each in candidates for prompt in each.chat.questions]
+        replies = patient.ask(prompts) if prompts else None
+        if not replies:
+            continue
+        trials = [
+            Trial(each, Talk(each.chat.questions, replies[at * _ALL : (at + 1) * _ALL]))
+            for at, each in enumerate(candidates)
+        ]
+        if convincing := [trial for trial in trials if trial.talk.convinces]:
+            return max(convincing, key=lambda t: (t.talk.real, t.talk.ended, t.talk.on_subject))
+    return None
+
+
+def _from(patient: Patient, formats: list[Format]) -> list[Candidate]:
+    eos = patient.facts.eos_text
+    return [
+        Candidate(
+            f"the {form.name} format",
+            form.template(),
+            Chat([form.prompt(text, eos) for text in QUESTIONS], [], form.closing(eos), None),
+            form.is_native(patient.special),
+        )
+        for form in formats
+    ]
+
+
+def _from_reference(patient: Patient) -> list[Candidate]:
+    template = patient.sound_header.metadata.get(TEMPLATE) if patient.sound_header else None
+    chat = patient.render(template, patient.facts) if isinstance(template, str) else None
+    if isinstance(template, str) and isinstance(chat, Chat):
+        return [Candidate("the reference's template", template, chat, True)]
+    return []

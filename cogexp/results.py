@@ -105,6 +105,9 @@ class QuantResult(Quality):
     test: Quality | None = None  # on data.test_path
     findings: list[dict[str, Any]] = field(default_factory=list)  # the doctor's, on a collapse
 
+    def quality(self) -> Quality:
+        return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})
+
 
 @dataclass
 class ExampleResult:

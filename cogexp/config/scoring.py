@@ -26,5 +26,3 @@ class ScoringConfig(Section):
         layers = self.gpu_layers
         if layers != "auto" and not (type(layers) is int and layers >= 0):
             raise ConfigError(f"gguf_eval.gpu_layers={layers} must be auto, or a number from 0.")
-        if self.mcp and not self.tools:
-            raise ConfigError("gguf_eval.mcp only lists tools. Name the cases in gguf_eval.tools.")

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 TEXT_CONTEXT = 512
 _SEQUENCES = 32
-_SPARE_CONTEXT = 2560  # beyond the longest job, for the others that run beside it
+_BATCH = 128  # in a larger one, attention wades through more of other sequences' tokens
+_SPARE_CONTEXT = 4096  # beyond the longest job, for the others that run beside it
 _TIMED_PROMPT, _TIMED_REPLY = 128, 24
 
 
@@ -116,7 +117,7 @@ def _run_jobs(work: Work) -> tuple[list[Sums], list[Reply]]:
     longest = max(max(job.given, (job.prompt_length or 0) + (job.max_tokens or 0)) for job in jobs)
     sequences = min(_SEQUENCES, len(jobs))
     context = min(longest + _SPARE_CONTEXT, longest * sequences)
-    runtime = replace(work.runtime, context=context, sequences=sequences)
+    runtime = replace(work.runtime, context=context, sequences=sequences, batch=_BATCH)
     with Model(work.path, runtime) as model, _scorer(work, model.size, "examples") as scorer:
 
         def count(index: int, at: int, logits: "Logits") -> None:

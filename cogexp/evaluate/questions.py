@@ -9,6 +9,7 @@ from cogexp.errors import DataError
 from cogexp.evaluate.calls import CallFormat
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.formats import template_format
+from cogexp.evaluate.giving_up import GiveUp
 from cogexp.evaluate.grammar import call_grammar
 from cogexp.evaluate.verdicts import NO_CALL, STEPS, Verdict, judge
 from cogexp.llama.jobs import Job, Reply
@@ -17,7 +18,6 @@ from cogexp.results import ExampleResult
 SAMPLE_TOKENS = 48  # of a reply that is only shown
 _SPARE_TOKENS = 48  # beyond twice the expected call
 _NO_CALL_TOKENS = 64
-_PATIENCE = 32  # tokens of plain text, where the whole reply must be JSON
 UNREADABLE_FORMAT = (
     "The chat template does not write a tool call as one JSON object with its name and "
     "arguments, the only kind that cogexp reads, so calls are not judged."
@@ -40,7 +40,8 @@ class Question:
         if self.too_long:
             return []
         job = Job(self.prompt, prompt_length=len(self.prompt), max_tokens=self.max_tokens)
-        free = replace(job, is_over=_is_no_call) if self.may_give_up else job
+        due = tuple(item.call.name for item in self.case.expected or ())
+        free = replace(job, is_over=GiveUp(due)) if self.may_give_up else job
         return [free, replace(job, grammar=self.grammar)] if self.grammar else [free]
 
     def fill(self, line: ExampleResult, replies: Sequence[Reply]) -> None:
@@ -64,11 +65,6 @@ class Question:
             step = STEPS[0] if self.case.expected else NO_CALL
             return Verdict(step, self.too_long or "the model's logits are not numbers", False)
         return judge(self.case, self.format, reply.text, ended=reply.stop == "end")
-
-
-def _is_no_call(text: str, tokens: int) -> bool:
-    """The strict verdict is settled by the first word. This leaves the lenient one some time."""
-    return tokens >= _PATIENCE and not any(mark in text for mark in "{`<")
 
 
 @dataclass(frozen=True)

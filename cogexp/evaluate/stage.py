@@ -11,6 +11,7 @@ from cogexp import console
 from cogexp.config.scoring import ScoringConfig
 from cogexp.data.examples import Split, sample_indices
 from cogexp.data.templates import amend_template
+from cogexp.errors import ConfigError
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.held_out import add_held_out
 from cogexp.evaluate.measure import TEXT_CONTEXT, Work, measure, trained_context
@@ -38,6 +39,8 @@ _SCORES_FILE = "scores.json"
 
 def check_scoring(cfg: ScoringConfig) -> None:
     """Find before training what would stop the scoring after it."""
+    if cfg.mcp and not cfg.tools:
+        raise ConfigError("gguf_eval.mcp only lists tools. Name the cases in gguf_eval.tools.")
     if cfg.text:
         check_text(Path(cfg.text).expanduser())
     if cfg.tools:
@@ -45,7 +48,7 @@ def check_scoring(cfg: ScoringConfig) -> None:
 
 
 def scoring_key(held_out: Split, cfg: ScoringConfig) -> str:
-    """Runs that share this key were asked the same questions, under whichever tokenizer."""
+    """Runs that share this key were asked the same questions, so their scores can be ranked."""
     suite = load_suite(cfg.tools, cfg.mcp, cfg.max_examples).cases if cfg.tools else None
     sample = sample_indices(len(held_out.examples), cfg.max_examples)
     return fingerprint([held_out.records_key, sample, suite and _identity(suite)])

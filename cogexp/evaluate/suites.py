@@ -1,12 +1,15 @@
 """The cases that `--tools` and `gguf_eval.tools` name."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from cogexp.config.data import DataConfig
 from cogexp.data.bundled import RTS, RTS_HELD_OUT, RTS_PROMPT, RTS_TOOLS
 from cogexp.data.examples import Record, sample_indices
+from cogexp.data.reading import ReadCounts, read_items
+from cogexp.data.rows import whole_request
+from cogexp.data.sources import find_sources
 from cogexp.errors import DataError, suggest
 from cogexp.evaluate.bfcl import is_bfcl, read_bfcl
 from cogexp.evaluate.cases import Case, Schemas, cases_of, schemas_of
@@ -86,8 +89,13 @@ def _chat_cases(path: Path, mcp: str | None) -> list[Case]:
 
 
 def _read_chats(path: Path) -> list[tuple[str, Record]]:
-    lines = enumerate(path.read_text().splitlines(), 1)
-    return [(f"{path.name}, row {number}", json.loads(line)) for number, line in lines]
+    name = str(path)
+    request = whole_request(name, DataConfig(path=name))
+    items = read_items(name, find_sources(name, request), request, ReadCounts())
+    try:
+        return [(item.source, item.record) for item in items]
+    except DataError as error:  # the reader offers a key that only training has
+        raise DataError(str(error).replace(", or pass data.skip_bad_rows=true", "")) from error
 
 
 def _check_against(schemas: Schemas, cases: list[Case]) -> None:

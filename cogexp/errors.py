@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_LISTED = 25  # more names than this are no help in one line
+
 
 class CogexpError(Exception):
     """Says where the problem is, what caused it, and what to do."""
@@ -32,13 +34,15 @@ class LlamaError(CogexpError):
     """llama.cpp refused a file or a request, crashed, or ran out of time."""
 
 
-def suggest(word: str, valid: Iterable[str]) -> str:
-    """A sentence that names the valid word nearest to `word`, or all of them if none is near."""
+def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
+    """Names the valid word nearest to `word`, and all the others too if it is not very near."""
     by_lower = {name.lower(): name for name in valid}
-    near = get_close_matches(word.lower(), by_lower, n=1, cutoff=0.5)
-    if near:
-        return f"Did you mean {by_lower[near[0]]}?"
-    return f"Choose from: {', '.join(by_lower.values())}."
+    if near := get_close_matches(word.lower(), by_lower, n=1, cutoff=0.5):
+        return f"Did you mean {prefix}{by_lower[near[0]]}?"
+    far = get_close_matches(word.lower(), by_lower, n=1, cutoff=0)
+    nearest = f"The nearest is {prefix}{by_lower[far[0]]}. " if far and prefix else ""
+    listed = f"Choose from: {', '.join(by_lower.values())}."
+    return nearest if nearest and len(by_lower) > _LISTED else nearest + listed
 
 
 def first_line(error: BaseException) -> str:

@@ -1,0 +1,93 @@
+"""The whole config, and the way from Hydra's plain values to it."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, ClassVar, TypeVar
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from cogexp.config.callbacks import CallbacksConfig
+from cogexp.config.data import DataConfig
+from cogexp.config.hub import HubConfig
+from cogexp.config.logger import LoggerConfig
+from cogexp.config.model import ModelConfig
+from cogexp.config.optimizer import OptimizerConfig
+from cogexp.config.pick import PickConfig
+from cogexp.config.quantizing import QuantizingConfig
+from cogexp.config.rules import Section, number
+from cogexp.config.scoring import ScoringConfig
+from cogexp.config.targets import refuse_unknown
+from cogexp.config.trainer import PrecisionConfig, TrainerConfig
+from cogexp.errors import ConfigError, first_line
+
+# A group with a field of this name gathers there the keys that it does not declare.
+_OPEN = "arguments"
+
+T = TypeVar("T")
+
+
+@dataclass
+class GgufEvalConfig(QuantizingConfig, ScoringConfig):
+    prefix: ClassVar[str] = "gguf_eval."
+
+    enabled: bool = True
+
+
+@dataclass(kw_only=True)
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig = field(default_factory=DataConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
+    gguf_eval: GgufEvalConfig = field(default_factory=GgufEvalConfig)
+    pick: PickConfig = field(default_factory=PickConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    hub: HubConfig = field(default_factory=HubConfig)
+    seed: int = number(0, at_least=0, below=2**32)
+    store: str = "outputs/store"
+    fresh: bool = False
+
+
+def defaults(schema: Any = Config) -> dict[str, Any]:
+    """Every key with its default, as plain values. The files in conf/ are laid over these."""
+    values = {}
+    for item in fields(schema):
+        if is_dataclass(item.type):
+            values[item.name] = defaults(item.type)
+        elif item.name != _OPEN:
+            made = item.default_factory
+            values[item.name] = made() if callable(made) else item.default
+    return values
+
+
+def parse(values: Any, schema: type[T], key: str = "") -> T:
+    """Check plain values against a dataclass schema, and build it."""
+    if not isinstance(values, dict):
+        raise ConfigError(f"{key} is a group of keys, and cannot be set to {values!r}.")
+    types = {item.name: item.type for item in fields(schema)}  # type: ignore[arg-type]
+    declared = types.keys() - {_OPEN}
+    built = {
+        name: _typed(value, types[name], f"{key}.{name}" if key else name)
+        for name, value in values.items()
+        if name in declared
+    }
+    others = {name: value for name, value in values.items() if name not in declared}
+    if _OPEN in types:
+        built[_OPEN] = others
+    else:
+        refuse_unknown(key, others, declared)
+    return schema(**built)
+
+
+def _typed(value: Any, kind: Any, key: str) -> Any:
+    if is_dataclass(kind):
+        return parse(value, kind, key)  # type: ignore[arg-type]
+    holder = dataclass(type("Holder", (), {"__annotations__": {"value": kind}}))
+    try:
+        checked = OmegaConf.structured(holder)
+        checked.value = value
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{key}={value} has the wrong type: {first_line(error)}.") from error
+    return OmegaConf.to_container(checked)["value"]  # type: ignore[index,call-overload]

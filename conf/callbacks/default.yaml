@@ -1,0 +1,2 @@
+eval:
+  every: 200

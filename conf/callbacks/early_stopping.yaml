@@ -1,0 +1,4 @@
+eval:
+  every: 20
+early_stopping:
+  patience: 3

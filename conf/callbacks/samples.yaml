@@ -1,0 +1,3 @@
+samples:
+  prompts: ["What can you do?"]
+  every: 20

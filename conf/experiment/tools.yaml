@@ -1,0 +1,10 @@
+# @package _global_
+# Fine-tune on chats with tool calls. Tool lists are long, and such data sets are often small.
+data:
+  max_length: 4096
+  eval_fraction: 0.2
+optimizer:
+  lr: 2.0e-4
+trainer:
+  global_batch_size: 8
+  epochs: 3

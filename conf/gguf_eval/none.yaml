@@ -1,0 +1,2 @@
+# Stop after training.
+enabled: false

@@ -1,0 +1,8 @@
+# @package _global_
+# Jobs side by side on this machine. joblib divides the cores among them.
+defaults:
+  - override /hydra/launcher: joblib
+hydra:
+  launcher:
+    n_jobs: 2
+    batch_size: 1

@@ -1,0 +1,1 @@
+name: TinyLlama/TinyLlama-1.1B-Chat-v1.0

@@ -1,0 +1,2 @@
+# The fastest that the hardware has instructions for.
+name: auto

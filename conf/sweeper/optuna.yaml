@@ -1,0 +1,15 @@
+# @package _global_
+# Search the learning rate for the lowest held-out loss of the last file in gguf_eval.quant.
+defaults:
+  - override /hydra/sweeper: optuna
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    direction: minimize
+    n_trials: 8
+    n_jobs: 1
+    sampler:
+      seed: 0
+      n_startup_trials: 4
+    params:
+      optimizer.lr: tag(log, interval(1e-5, 1e-3))

@@ -1,0 +1,2 @@
+micro_tokens: 8192
+device: cuda

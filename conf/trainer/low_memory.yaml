@@ -1,0 +1,2 @@
+micro_tokens: 512
+gradient_checkpointing: true

@@ -1,9 +1,13 @@
-"""Loading the tokenizer that a model was really trained with."""
+"""The tokenizer that a model was really trained with, or a new one."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from cogexp.errors import ModelError, first_line
+from cogexp.store import fingerprint
+
+_END = "<|endoftext|>"
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -30,3 +34,32 @@ def load_tokenizer(folder: Path) -> Any:
             "Save it there with tokenizer.save_pretrained()."
         ) from error
     return tokenizer
+
+
+def train_tokenizer(texts: Iterable[str], size: int) -> Any:
+    """A byte-level BPE that splits text as GPT-2's does, which llama.cpp knows."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=[_END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=_END, eos_token=_END)
+
+
+def tokenizer_key(tokenizer: Any) -> str:
+    """Changes with anything that saving the tokenizer would write."""
+    return fingerprint(
+        [
+            tokenizer.backend_tokenizer.to_str(),
+            tokenizer.chat_template,
+            {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
+        ]
+    )

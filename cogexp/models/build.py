@@ -1,0 +1,151 @@
+"""From the `model` group to a model: loaded, built from random weights, or the user's own."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cogexp.config import targets
+from cogexp.config.model import ModelConfig
+from cogexp.errors import ModelError, first_line
+from cogexp.libraries import import_extra
+from cogexp.models.source import ModelSource, locate
+from cogexp.models.tokenizer import load_tokenizer, train_tokenizer
+from cogexp.store import Store
+
+_TOKENIZER_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that it takes to make the untrained model, the same each time."""
+
+    cfg: ModelConfig
+    source: ModelSource | None
+    tokenizer: Any
+    seed: int
+
+    @property
+    def is_as_published(self) -> bool:
+        """Whether the source folder already holds this very model."""
+        return self.cfg.is_pretrained and not (self.cfg.config or self.cfg.resize_embeddings)
+
+    def inputs(self) -> dict[str, Any]:
+        """For fingerprints. The files' content stands in for the names they go by."""
+        keys = asdict(self.cfg) | {"name": None, "revision": None, "tokenizer": None}
+        return {
+            "keys": {name: value for name, value in keys.items() if not name.startswith("lora_")},
+            "files": self.source.key if self.source else None,
+            "code": targets.source_key({**self.cfg.arguments, targets.TARGET: self.cfg._target_}),
+            "seed": None if self.is_as_published else self.seed,
+        }
+
+    def transformers_config(self) -> Any:
+        """None for a user's own module."""
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        if self.cfg._target_:
+            return None
+        values = dict(self.cfg.config)
+        try:
+            if self.source:
+                valid = AutoConfig.from_pretrained(self.source.folder).to_dict()
+                targets.refuse_unknown("model.config", values, valid)
+                return AutoConfig.from_pretrained(self.source.folder, **values)
+            kind = values.pop("model_type")
+            if kind not in CONFIG_MAPPING:
+                raise ValueError(f"transformers has no model type {kind}")
+            schema = CONFIG_MAPPING[kind]
+            valid = [*schema().to_dict(), *schema.attribute_map]
+            targets.refuse_unknown("model.config", values, valid)
+            return schema(**self._vocabulary() | values)
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise ModelError(
+                f"Model {self.cfg.name or 'model.config'}: no usable config: {first_line(error)}"
+            ) from error
+
+    def build(self, dtype: torch.dtype = torch.float32, quantized_on: Any = None) -> nn.Module:
+        """`quantized_on` is the device that takes the weights in 4 bits, for QLoRA."""
+        from transformers import AutoModelForCausalLM
+
+        torch.manual_seed(self.seed)
+        if self.cfg._target_:
+            return self._own_module(self.cfg._target_)
+        if self.source is None:
+            return AutoModelForCausalLM.from_config(self.transformers_config(), dtype=dtype)
+        model = self._load(self.source.folder, dtype, quantized_on)
+        rows = model.get_input_embeddings().num_embeddings
+        if self.cfg.resize_embeddings and len(self.tokenizer) > rows:
+            model.resize_token_embeddings(len(self.tokenizer))
+        return model
+
+    def _vocabulary(self) -> dict[str, Any]:
+        return {
+            "vocab_size": len(self.tokenizer),
+            "bos_token_id": self.tokenizer.bos_token_id,
+            "eos_token_id": self.tokenizer.eos_token_id,
+            "pad_token_id": None,
+        }
+
+    def _own_module(self, target: str) -> nn.Module:
+        arguments = dict(self.cfg.arguments)
+        if "vocab_size" in inspect.signature(targets.load("model", target)).parameters:
+            arguments.setdefault("vocab_size", len(self.tokenizer))
+        model = targets.build("model", target, arguments)
+        if not isinstance(model, nn.Module):
+            raise ModelError(
+                f"model._target_={target} gave a {type(model).__name__}, not a torch.nn.Module."
+            )
+        return model
+
+    def _load(self, folder: Path, dtype: torch.dtype, quantized_on: Any) -> Any:
+        from safetensors import SafetensorError
+        from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+        options: dict[str, Any] = {"config": self.transformers_config(), "dtype": dtype}
+        if quantized_on is not None:
+            import_extra("bitsandbytes", "qlora", "model.load_in_4bit")
+            options["device_map"] = {"": quantized_on}
+            options["quantization_config"] = BitsAndBytesConfig(
+                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+            )
+        try:
+            model, found = AutoModelForCausalLM.from_pretrained(
+                folder, output_loading_info=True, **options
+            )
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise ModelError(
+                f"Model {self.cfg.name} does not load as a causal language model: "
+                f"{first_line(error)}"
+            ) from error
+        if missing := sorted(found["missing_keys"]):  # transformers fills them with noise
+            raise ModelError(
+                f"Model {self.cfg.name} lacks {len(missing)} of its tensors, such as {missing[0]}. "
+                "Check that it is a whole causal language model."
+            )
+        return model
+
+
+def plan_model(
+    cfg: ModelConfig, seed: int, texts: Callable[[], tuple[Iterable[str], str]], store: Store
+) -> Blueprint:
+    """Fetch the model's files and get its tokenizer. `texts` gives a new one's text, and a key."""
+    source = locate(cfg.name, cfg.revision, weights=cfg.is_pretrained) if cfg.name else None
+    if size := cfg.new_tokenizer_size:
+        lines, key = texts()
+        folder = store.get(
+            "tokenizer",
+            {"version": _TOKENIZER_VERSION, "text": key, "size": size},
+            lambda folder: train_tokenizer(lines, size).save_pretrained(folder),
+            "the tokenizer",
+        ).path
+    elif cfg.tokenizer:
+        folder = locate(cfg.tokenizer, weights=False).folder
+    else:
+        assert source is not None  # the config is refused otherwise
+        folder = source.folder
+    return Blueprint(cfg, source, load_tokenizer(folder), seed)

@@ -1,0 +1,1 @@
+"""What watches the loop. None of these changes a step; early stopping only ends the run."""

@@ -1,0 +1,171 @@
+"""Attention over a packed row, as an entry in transformers' attention interface."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+from cogexp.training.fast.packing import Pack
+
+# Small enough that a block's scores stay in the processor's cache, and that little of the work
+# above the causal diagonal is done; large enough for efficient matrix products.
+_BLOCK_QUERIES = {"cpu": 64, "cuda": 1024, "mps": 512}
+
+
+@dataclass(frozen=True)
+class Block:
+    """A stretch of queries, and the only keys that any of them sees."""
+
+    queries: slice
+    keys: Tensor  # [keys], places in the row
+    first_masked: int  # every query sees the keys before this one
+    bias: Tensor  # [queries, 1, keys from first_masked on]: 0, or -inf where hidden
+
+
+class Layout:
+    """Who attends to whom in one pack. Worked out once, and used by every layer."""
+
+    def __init__(self, pack: Pack, device: torch.device) -> None:
+        self.pack = pack
+        self.device = device
+        self.blocks = cache(self._blocks)
+        self.block_mask = cache(self._block_mask)
+
+    def _blocks(self, window: int | None) -> list[Block]:
+        ends, positions = self.pack.ends, self.pack.positions
+        blocks = []
+        size = _BLOCK_QUERIES[self.device.type]
+        for start in range(0, len(ends), size):
+            stop = min(start + size, len(ends))
+            queries = np.arange(start, stop)[:, None]
+            keys = np.flatnonzero(ends[:stop] > start)
+            seen = _sees(queries, keys, ends, positions, window)
+            keys, seen = keys[seen.any(0)], seen[:, seen.any(0)]
+            first_masked = int(seen.all(0).argmin())
+            bias = np.where(seen[:, None, first_masked:], np.float32(0), np.float32(-np.inf))
+            keys_there, bias_there = (torch.from_numpy(x).to(self.device) for x in (keys, bias))
+            blocks.append(Block(slice(start, stop), keys_there, first_masked, bias_there))
+        return blocks
+
+    def _block_mask(self, window: int | None) -> BlockMask:
+        length = len(self.pack.ends)
+        # The kernel may ask about places up to the next multiple of its tile, 128.
+        ends, positions = (
+            torch.from_numpy(np.pad(values, (0, -length % 128))).to(self.device)
+            for values in (self.pack.ends, self.pack.positions)
+        )
+
+        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return _sees(query, key, ends, positions, window)
+
+        return create_block_mask(sees, None, None, length, length, self.device)
+
+
+def _sees(query: Any, key: Any, ends: Any, positions: Any, window: int | None) -> Any:
+    seen = (key <= query) & (query < ends[key])
+    return seen & (positions[query] - positions[key] < window) if window else seen
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: Tensor,  # [1, heads, tokens, width]
+    key: Tensor,  # [1, key heads, tokens, width]
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    packed_layout: Layout,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if any(options.get(name) is not None for name in ("softcap", "s_aux")):
+        raise NotImplementedError("its attention has a soft cap or sinks")
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if query.is_cuda and not dropout:
+        # Under autocast, the rotary embedding leaves queries and keys in fp32.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        mask = packed_layout.block_mask(sliding_window)
+        output = _flex()(query, key, value, block_mask=mask, scale=scaling, enable_gqa=True)
+        return output.transpose(1, 2).contiguous(), None
+    with torch.autocast(query.device.type, enabled=False):
+        blocks = packed_layout.blocks(sliding_window)
+        return _BlockAttention.apply(query, key, value, blocks, scaling, dropout), None
+
+
+@cache
+def _flex() -> Any:
+    return torch.compile(flex_attention, dynamic=True)
+
+
+class _BlockAttention(torch.autograd.Function):
+    """Attention a block at a time, in fp32. The backward pass computes the weights again.
+
+    Query heads that share a key head are folded into the rows, so keys are never repeated.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: list[Block],
+        scaling: float,
+        dropout: float,
+    ) -> Tensor:
+        ctx.dtypes = query.dtype, key.dtype, value.dtype
+        # [key heads, tokens, group, width]
+        q = _dense(query[0].unflatten(0, (key.shape[1], -1)).transpose(1, 2), copy=True)
+        q *= scaling
+        k, v = _dense(key[0]), _dense(value[0])
+        heads, tokens, group, _ = q.shape
+        output = value.new_empty(tokens, heads, group, v.shape[-1])
+        ctx.kept = []
+        for block in blocks:
+            weights = _weights(q[:, block.queries], k.index_select(1, block.keys), block)
+            if dropout:
+                ctx.kept.append(torch.rand_like(weights) >= dropout)
+                weights.mul_(ctx.kept[-1]).div_(1 - dropout)
+            mixed = weights.bmm(v.index_select(1, block.keys))
+            output[block.queries] = mixed.unflatten(1, (-1, group)).transpose(0, 1)
+        ctx.save_for_backward(q, k, v)
+        ctx.blocks, ctx.scaling, ctx.dropout = blocks, scaling, dropout
+        return output.view(1, tokens, heads * group, -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v = ctx.saved_tensors
+        heads, _, group, _ = q.shape
+        grad = _dense(grad[0].unflatten(1, (heads, group)).transpose(0, 1))
+        grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        for index, block in enumerate(ctx.blocks):
+            queries, keys = q[:, block.queries], k.index_select(1, block.keys)
+            grad_mixed = grad[:, block.queries].flatten(1, 2)
+            weights = used = _weights(queries, keys, block)
+            grad_weights = grad_mixed.bmm(v.index_select(1, block.keys).mT)
+            if ctx.dropout:
+                factor = ctx.kept[index] / (1 - ctx.dropout)
+                used, grad_weights = weights * factor, grad_weights.mul_(factor)
+            grad_v.index_add_(1, block.keys, used.mT.bmm(grad_mixed))
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+            grad_q[:, block.queries] = grad_scores.bmm(keys).unflatten(1, (-1, group))
+            grad_k.index_add_(1, block.keys, grad_scores.mT.bmm(queries.flatten(1, 2)))
+        grad_q = grad_q.mul_(ctx.scaling).transpose(1, 2).flatten(0, 1)
+        grads = zip((grad_q, grad_k, grad_v), ctx.dtypes, strict=True)
+        return *(part[None].to(dtype) for part, dtype in grads), None, None, None
+
+
+def _dense(tensor: Tensor, copy: bool = False) -> Tensor:
+    return tensor.to(torch.float32, copy=copy, memory_format=torch.contiguous_format).contiguous()
+
+
+def _weights(queries: Tensor, keys: Tensor, block: Block) -> Tensor:
+    """[key heads, queries * group, keys]"""
+    scores = queries.flatten(1, 2).bmm(keys.mT)
+    scores.unflatten(1, queries.shape[1:3])[..., block.first_masked :] += block.bias
+    return torch.softmax(scores, -1, out=scores)

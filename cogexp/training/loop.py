@@ -1,0 +1,134 @@
+"""The one training loop. Batching, the loss and everything that watches are passed in."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from cogexp.data.examples import Example
+from cogexp.errors import TrainingError
+from cogexp.training import processes
+from cogexp.training.batches import Batches
+from cogexp.training.checkpoints import Checkpoints
+from cogexp.training.learner import Learner, NotFinite
+from cogexp.training.randomness import reseed
+from cogexp.training.signals import deferred_interrupts
+
+Metrics = dict[str, float]
+
+
+@dataclass
+class Progress:
+    """How far training has come. With the seed, `step` is also the place in the data."""
+
+    seed: int
+    step: int = 0
+    examples: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    stopped: bool = False  # by a callback, before the last step
+    kept_step: int | None = None  # where the model has gone back to an earlier step's weights
+    history: list[Metrics] = field(default_factory=list)  # a line for each step, from step 0
+
+    def series(self, name: str) -> list[float]:
+        return [line[name] for line in self.history if name in line]
+
+
+class Callback:
+    """Watches the loop. All that it must remember is in `Progress.history`, and so is resumed."""
+
+    def on_train_begin(self, loop: "Loop") -> None:
+        """Once in each process's life, after any checkpoint is loaded."""
+
+    def on_step_end(self, loop: "Loop", metrics: Metrics) -> None:
+        """May add to `metrics`, ask for a checkpoint, or stop the training."""
+
+    def on_checkpoint(self, loop: "Loop") -> None:
+        pass
+
+    def on_train_end(self, loop: "Loop") -> None:
+        """Only when training finished, or a callback stopped it."""
+
+
+@dataclass
+class Loop:
+    learner: Learner
+    batches: Batches
+    steps: int
+    checkpoints: Checkpoints
+    callbacks: Sequence[Callback]
+    progress: Progress
+    wants_checkpoint: bool = False
+
+    def run(self) -> None:
+        progress, every = self.progress, self.learner.cfg.save_steps
+        self.learner.model.train()
+        self._tell("on_train_begin")
+        batches = self.batches.from_step(progress.step)
+        with deferred_interrupts() as interrupt:
+            while not self.is_over:
+                metrics = self._step(next(batches))
+                progress.history.append(metrics)
+                self.wants_checkpoint = every > 0 and progress.step % every == 0
+                self._tell("on_step_end", metrics)
+
+                interrupted = processes.largest(interrupt.is_set())
+                progress.stopped = bool(processes.largest(progress.stopped))
+                if processes.largest(self.wants_checkpoint) or interrupted:
+                    self._save(metrics)
+                if interrupted:
+                    raise KeyboardInterrupt(f"Step {progress.step} is saved.")
+        self._tell("on_train_end")
+
+    @property
+    def is_over(self) -> bool:
+        return self.progress.stopped or self.progress.step >= self.steps
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state)
+        self.progress = Progress(**state["progress"])
+
+    def _step(self, batch: list[Example]) -> Metrics:
+        progress = self.progress
+        reseed(progress.seed, progress.step, processes.rank())
+        started = time.perf_counter()
+        try:
+            metrics = self.learner.learn(batch)
+        except NotFinite as error:
+            raise TrainingError(self._diverged(error)) from error
+        seconds = time.perf_counter() - started
+        tokens = sum(len(example.ids) for example in batch)
+        progress.step += 1
+        progress.examples += len(batch)
+        progress.tokens += tokens
+        progress.seconds += seconds
+        return {
+            "step": progress.step,
+            **metrics,
+            "train/perplexity": perplexity(metrics["train/loss"]),
+            "train/tokens_per_s": tokens / seconds,
+            "train/epoch": progress.step / self.batches.steps_per_epoch,
+        }
+
+    def _save(self, metrics: Metrics) -> None:
+        state = {**self.learner.state_dict(), "progress": asdict(self.progress)}
+        losses = metrics["train/loss"], metrics.get("eval/loss")
+        self.checkpoints.save(state, self.progress.step, *losses)
+        self._tell("on_checkpoint")
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self, *arguments)
+
+    def _diverged(self, error: NotFinite) -> str:
+        saved = self.checkpoints.listed()
+        kept = f" The last good checkpoint is {saved[-1].path}." if saved else ""
+        return (
+            f"Training diverged at step {self.progress.step + 1}: {error}. "
+            f"Lower optimizer.lr, or use precision=fp32.{kept}"
+        )
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf

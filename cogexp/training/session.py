@@ -1,0 +1,134 @@
+"""One training as the config describes it, from the untrained model to the saved one."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cogexp import console
+from cogexp.config import targets
+from cogexp.config.experiment import Config
+from cogexp.data.examples import Data, sample_indices
+from cogexp.errors import ConfigError
+from cogexp.loggers import Logger
+from cogexp.models.build import Blueprint
+from cogexp.models.lora import add_adapter, merge_adapter
+from cogexp.models.parts import count_parameters, is_stateful, trainable
+from cogexp.models.save import save_model
+from cogexp.results import TrainResult
+from cogexp.training import guards, processes
+from cogexp.training.batches import ShuffledBatches
+from cogexp.training.callbacks import recording
+from cogexp.training.callbacks.cognitive import CognitiveStateCallback
+from cogexp.training.callbacks.foreign import ForeignCallback
+from cogexp.training.callbacks.held_out import EarlyStopping, HeldOutLoss
+from cogexp.training.callbacks.samples import Samples
+from cogexp.training.checkpoints import Checkpoints, read_state
+from cogexp.training.device import Hardware, release_memory
+from cogexp.training.loop import Callback, Loop, Progress
+from cogexp.training.setup import build_learner, prepare_objective, summarize
+
+
+@dataclass
+class Session:
+    cfg: Config
+    blueprint: Blueprint
+    data: Data
+    hardware: Hardware
+    work: Path  # checkpoints and samples; it outlives a crash
+    run: Path  # takes metrics.jsonl as it happens
+    logger: Logger
+
+    def train(self, output: Path | None) -> TrainResult:
+        """Every process calls this. The first one is given the folder to save into."""
+        bar = recording.ProgressBar()
+        loop = self._loop(self._model(), bar)
+        resumed = self._resume(loop)
+        try:
+            loop.run()
+        finally:
+            bar.close()
+        model = loop.learner.model
+        result = summarize(loop.progress, self.hardware, count_parameters(model))
+        result.resumed_from_step = resumed
+        processes.unshard_for_good(model)
+        del loop
+        if output is not None and self.cfg.model.lora_rank:
+            save_model(model, None, output / "adapter")
+            del model
+            release_memory()
+            model = merge_adapter(self.blueprint.build(), output / "adapter")
+        if output is not None:
+            save_model(model, self.blueprint.tokenizer, output / "model")
+        return result
+
+    def _model(self) -> Any:
+        cfg = self.cfg.model
+        if not cfg.lora_rank:
+            return self.blueprint.build(torch.float32)
+        device = self.hardware.device if cfg.load_in_4bit else None
+        return add_adapter(self.blueprint.build(self.hardware.dtype, device), cfg)
+
+    def _loop(self, model: Any, bar: Callback) -> Loop:
+        cfg, train, hardware = self.cfg, self.data.train, self.hardware
+        longest = max(train.max_tokens, self.data.eval.max_tokens)
+        guards.check_fits_model(model, max(train.max_id, self.data.eval.max_id), longest)
+        seed = cfg.seed if cfg.data.shuffle else None
+        batches = ShuffledBatches(train.examples, cfg.trainer.global_batch_size, seed)
+        steps = cfg.trainer.max_steps or math.ceil(cfg.trainer.epochs * batches.steps_per_epoch)
+        trained = sum(weight.numel() for weight in trainable(model).values())
+        console.say(
+            f"Training {trained:,} of {count_parameters(model):,} parameters for {steps} steps "
+            f"of {cfg.trainer.global_batch_size} examples, on {hardware.device} in "
+            f"{hardware.precision}."
+        )
+        needs = guards.estimate_needs(
+            model, cfg.trainer, hardware, cfg.optimizer._target_, steps, longest, cfg.trainer.fast
+        )
+        guards.check_needs(needs, hardware, self.work)
+        objective = prepare_objective(model, cfg.trainer, hardware, train.examples, longest)
+        learner = build_learner(objective, cfg.trainer, hardware, cfg.optimizer, steps)
+        checkpoints = Checkpoints(self.work / "checkpoints", cfg.trainer.keep_checkpoints)
+        callbacks = [*self._callbacks(model), bar]
+        return Loop(learner, batches, steps, checkpoints, callbacks, Progress(cfg.seed))
+
+    def _resume(self, loop: Loop) -> int | None:
+        state = loop.checkpoints.newest_state()
+        if state is None and self.cfg.trainer.resume_from:
+            state = read_state(Path(self.cfg.trainer.resume_from).expanduser())
+        if state is None:
+            return None
+        loop.resume(state)
+        console.say(f"Going on from the checkpoint at step {loop.progress.step}.")
+        return loop.progress.step
+
+    def _callbacks(self, model: Any) -> list[Callback]:
+        cfg, tokenizer, held_out = self.cfg.callbacks, self.blueprint.tokenizer, self.data.eval
+        chosen: list[Callback] = []
+        sample = sample_indices(len(held_out.examples), self.cfg.trainer.eval_examples)
+        if sample:
+            chosen.append(HeldOutLoss([held_out.examples[at] for at in sample], cfg.eval.every))
+        if cfg.early_stopping.patience:
+            if not sample:
+                raise ConfigError("Early stopping needs held-out examples. Set data.eval_path.")
+            chosen.append(EarlyStopping(cfg.early_stopping))
+        if cfg.cognitive_state.log_every and is_stateful(model):
+            chosen.append(CognitiveStateCallback(cfg.cognitive_state.log_every))
+        if cfg.samples.prompts:
+            chat, kwargs = "messages" in self.data.train.records[0], self.cfg.data.template_kwargs
+            folder = self.work / "samples"
+            chosen.append(Samples(cfg.samples, tokenizer, chat, kwargs, folder, self.logger))
+        for name, own in cfg.arguments.items():
+            arguments = {key: value for key, value in own.items() if key != targets.TARGET}
+            built = targets.build(f"callbacks.{name}", own[targets.TARGET], arguments)
+            native = isinstance(built, Callback)
+            chosen.append(built if native else ForeignCallback(built, self.cfg, tokenizer, 1))
+        if cfg.epoch_loss:
+            chosen.append(recording.EpochLoss())
+        if processes.rank() == 0:
+            if cfg.checkpoint_table:
+                chosen.append(recording.CheckpointTable(self.logger))
+            chosen.append(recording.Recorder(self.run, self.logger))
+        return chosen

@@ -1,0 +1,114 @@
+"""Tokenized data sets in transformers' form: input_ids, attention_mask and labels, unpadded."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from datasets import Dataset, DatasetDict
+
+from cogexp import console
+from cogexp.errors import ConfigError, DataError
+from cogexp.training.objective import IGNORED
+
+_COLUMNS = ("input_ids", "attention_mask", "labels")
+# A worker process costs about as much to start as tokenizing this many rows.
+_ROWS_PER_PROCESS = 10_000
+
+
+def prepare_dataset(
+    dataset: Any,
+    tokenizer: Any,
+    text_column: str = "text",
+    max_length: int = 2048,
+    num_proc: int = 4,
+) -> Any:
+    """Tokenize a `Dataset` or `DatasetDict` of plain text, to be trained on every token.
+
+    Each text ends with the end-of-text token. A long one goes on in further rows.
+    """
+    if isinstance(dataset, DatasetDict):
+        return DatasetDict(
+            {
+                name: prepare_dataset(part, tokenizer, text_column, max_length, num_proc)
+                for name, part in dataset.items()
+            }
+        )
+    _check_length(max_length)
+    if text_column not in dataset.column_names:
+        raise DataError(
+            f'The data set has no column "{text_column}", only {dataset.column_names}. '
+            "Pass text_column."
+        )
+
+    def tokenize(texts: list[Any], numbers: list[int]) -> dict[str, list[list[int]]]:
+        for number, text in zip(numbers, texts, strict=True):
+            if not isinstance(text, str):
+                raise DataError(f'Row {number}: "{text_column}" is {text!r}, not text.')
+        kept = [text for text in texts if text.strip()]
+        rows = []
+        for ids in tokenizer(kept)["input_ids"] if kept else []:
+            ids = _ended(ids, tokenizer)
+            # A row's first token is never predicted, so it repeats the last one of the row before.
+            starts = range(0, len(ids) - 1, max_length - 1)
+            rows += [ids[start : start + max_length] for start in starts]
+        return _columns(rows, rows)
+
+    workers = min(num_proc or 1, len(dataset) // _ROWS_PER_PROCESS)
+    return dataset.map(
+        tokenize,
+        batched=True,
+        with_indices=True,
+        input_columns=text_column,
+        remove_columns=dataset.column_names,
+        num_proc=workers if workers > 1 else None,
+    )
+
+
+def create_instruction_dataset(
+    examples: Iterable[Mapping[str, Any]],
+    tokenizer: Any,
+    max_length: int = 2048,
+    instruction_template: str = "### Instruction:\n{instruction}\n\n### Response:\n{response}",
+) -> Dataset:
+    """Fill the template from each example. The loss covers `{response}` and all that follows."""
+    _check_length(max_length)
+    before, marker, _ = instruction_template.partition("{response}")
+    if not marker:
+        raise ConfigError("instruction_template must hold {response}.")
+    rows, labels, cut = [], [], 0
+    for number, example in enumerate(examples):
+        try:
+            prompt, text = before.format(**example), instruction_template.format(**example)
+        except KeyError as error:
+            raise DataError(
+                f"Example {number} has no {error}, which the template needs. "
+                f"It has {list(example)}."
+            ) from error
+        ids = _ended(tokenizer(text)["input_ids"], tokenizer)
+        # A token that merges the prompt's end with the response's start belongs to the response.
+        pairs = zip(tokenizer(prompt)["input_ids"], ids[:-1], strict=False)
+        start = next((at for at, (a, b) in enumerate([*pairs, (0, 1)]) if a != b), 0)
+        if start >= max_length:
+            raise DataError(
+                f"Example {number}: the prompt alone has {start} tokens, which leaves none "
+                f"for the response. Raise max_length above {max_length}."
+            )
+        cut += len(ids) > max_length
+        rows.append(ids[:max_length])
+        labels.append(([IGNORED] * start + ids[start:])[:max_length])
+    if cut:
+        console.warn(f"{cut} of {len(rows)} examples were cut to max_length={max_length}.")
+    return Dataset.from_dict(_columns(rows, labels))
+
+
+def _check_length(max_length: int) -> None:
+    if max_length < 2:
+        raise ConfigError(f"max_length={max_length} must be at least 2.")
+
+
+def _ended(ids: list[int], tokenizer: Any) -> list[int]:
+    end = tokenizer.eos_token_id
+    return ids if end is None or ids[-1:] == [end] else [*ids, end]
+
+
+def _columns(rows: list[list[int]], labels: list[list[int]]) -> dict[str, list[list[int]]]:
+    return dict(zip(_COLUMNS, (rows, [[1] * len(row) for row in rows], labels), strict=True))

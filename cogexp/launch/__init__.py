@@ -1,0 +1,1 @@
+"""The Hydra side of `python -m cogexp.train`. DictConfig goes no further than this package."""

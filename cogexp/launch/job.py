@@ -1,0 +1,140 @@
+"""One Hydra job: check the config, run the pipeline, and leave a result whatever happens."""
+
+import errno
+import math
+import os
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from cogexp import console
+from cogexp.config.experiment import Config, parse
+from cogexp.errors import CogexpError, ConfigError, first_line
+from cogexp.files import write_text
+from cogexp.launch.naming import LAUNCH_VARIABLE, job_name, sweep_name
+from cogexp.libraries import quieten
+from cogexp.loggers import check_logger, open_logger
+from cogexp.results import RESULT_FILE, RunResult, write_examples, write_result
+from cogexp.store import Store
+
+_TRACEBACK_FILE = "traceback.txt"
+
+
+def run_job(config: DictConfig) -> float:
+    """Returns what Optuna minimises: the held-out loss of the run's last file.
+
+    In a sweep a failure is recorded and gives infinity. Raised, it would hide the other jobs'.
+    """
+    quieten()  # a launcher's worker has not been through the entry point
+    hydra = HydraConfig.get()
+    folder, in_sweep = Path(hydra.runtime.output_dir), hydra.mode == RunMode.MULTIRUN
+    if int(os.environ.get("RANK", 0)) > 0:
+        _assist(read_config(config)[0], folder)
+        return math.nan
+    (folder / RESULT_FILE).unlink(missing_ok=True)  # an earlier run's, where a folder is reused
+    result = RunResult()
+    try:
+        _run(*read_config(config), folder, result, hydra if in_sweep else None)
+    except (Exception, KeyboardInterrupt) as error:
+        failure = _explain(error, folder)
+        result.status, result.error = "failed", str(failure)
+        _write_failure(folder, result)
+        if isinstance(error, KeyboardInterrupt):
+            raise
+        console.fail(result.error)
+        if not in_sweep:  # Hydra would add a line of its own to any other exception
+            raise SystemExit(2 if isinstance(failure, ConfigError) else 1) from error
+        return math.inf
+    scored = result.quants[-1] if result.quants else result.train
+    return math.inf if scored is None or scored.eval_loss is None else scored.eval_loss
+
+
+def read_config(config: DictConfig) -> tuple[Config, dict[str, Any]]:
+    try:
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key}: {first_line(error)}") from error
+    return parse(values, Config), values
+
+
+def _run(
+    cfg: Config, values: dict[str, Any], folder: Path, result: RunResult, sweep: Any | None
+) -> None:
+    # Imported here, so that a config error does not wait for torch.
+    from cogexp.pipeline import Pipeline
+    from cogexp.report.dashboard import log_run
+    from cogexp.report.hub import check_hub, push_run
+    from cogexp.report.summary import write_run_report
+    from cogexp.report.terminal import levels_table
+
+    check_logger(cfg.logger)
+    check_hub(cfg.hub)
+    name = job_name(sweep) if sweep else f"{folder.parent.name} {folder.name}"
+    group = cfg.logger.group or (sweep_name(folder.parent) if sweep else None)
+    if sweep:
+        console.say(f"\nJob {sweep.job.num}: {name}")
+    with open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger:
+        pipeline = Pipeline(cfg, _store(cfg), folder, logger, result)
+        try:
+            pipeline.run()
+        finally:
+            write_examples(folder, pipeline.examples)
+        write_result(folder, result)
+        log_run(logger, folder)
+        closing = write_run_report(folder, cfg.pick)
+        if not sweep:
+            print(f"\n{levels_table(result)}\n\n{closing}", flush=True)
+    if cfg.hub.push:
+        # Each job of a sweep would overwrite the one before.
+        own = replace(cfg.hub, repo_id=f"{cfg.hub.repo_id}-{sweep.job.num}") if sweep else cfg.hub
+        console.say(f"Pushed to {push_run(folder, own)}")
+
+
+def _assist(cfg: Config, folder: Path) -> None:
+    from cogexp.pipeline import read_inputs
+    from cogexp.training.stage import assist
+
+    assist(cfg, *read_inputs(cfg, _store(cfg)), folder)
+
+
+def _store(cfg: Config) -> Store:
+    return Store(Path(cfg.store), os.environ[LAUNCH_VARIABLE] if cfg.fresh else None)
+
+
+def _explain(error: BaseException, folder: Path) -> CogexpError:
+    if isinstance(error, KeyboardInterrupt):
+        return CogexpError(interrupted(error))
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+        return CogexpError(
+            "The disk is full. Free some space (`cogexp store --prune`), lower "
+            "trainer.keep_checkpoints, or put store and hydra.run.dir on another disk."
+        )
+    if isinstance(error, CogexpError):
+        kept = f" The model is safe in {folder / 'model'}." if (folder / "model").is_dir() else ""
+        return (ConfigError if isinstance(error, ConfigError) else CogexpError)(f"{error}{kept}")
+    if isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
+        return CogexpError(f"{error}. Check the permissions, or set store and hydra.run.dir.")
+    write_text(folder / _TRACEBACK_FILE, "".join(traceback.format_exception(error)))
+    return CogexpError(
+        f"{type(error).__name__}: {first_line(error)} "
+        f"(the traceback is in {folder / _TRACEBACK_FILE})"
+    )
+
+
+def interrupted(error: KeyboardInterrupt) -> str:
+    return " ".join(
+        filter(None, ["Interrupted.", str(error), "The same command goes on from there."])
+    )
+
+
+def _write_failure(folder: Path, result: RunResult) -> None:
+    try:
+        write_result(folder, result)
+    except OSError as error:  # a full disk must not hide the cause
+        console.warn(f"{folder / RESULT_FILE} could not be written: {error}")

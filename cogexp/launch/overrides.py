@@ -1,0 +1,76 @@
+"""Making Hydra's command line forgiving, and its complaints short."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+
+from cogexp.config.experiment import defaults
+from cogexp.config.optimizer import SHIPPED_ARGUMENTS
+from cogexp.errors import ConfigError, suggest
+
+
+def quoted(argument: str) -> str:
+    """Quote a value that Hydra's grammar refuses as it is, such as a path with an accent."""
+    key, equals, value = argument.partition("=")
+    if not equals or key.startswith("-") or value[:1] in ("'", '"', "[", "{"):
+        return argument
+    try:
+        # Without quotes, "data (1).csv" would be read as a call of the function "data".
+        OverridesParser.create().parse_overrides([argument])
+    except (OverrideParseException, HydraException):
+        if not re.fullmatch(r"[a-z_]+\(.*\)", value):
+            parts = (QuotedString(part, Quote.single).with_quotes() for part in value.split(","))
+            return f"{key}={','.join(parts)}"
+    return argument
+
+
+def refuse_shadowed(built_in: Path, own: Path) -> None:
+    """Hydra would take the built-in file, and ignore the user's without a word."""
+    for path in sorted(own.rglob("*.yaml")):
+        name = path.relative_to(own)
+        if (built_in / name).is_file() and not path.samefile(built_in / name):
+            raise ConfigError(f"{path} has the name of cogexp's own {name}. Rename yours.")
+
+
+def explain(error: HydraException, built_in: Path) -> ConfigError:
+    said = " ".join(str(error).split())
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = (error.missing_cfg_file or "").rpartition("/")
+        return ConfigError(f"{group}={option} is not known. {suggest(option, error.options)}")
+    groups = [path.name for path in built_in.iterdir() if path.is_dir()]
+    if match := re.match(r"Could not override '([^']+)'", said):
+        key = match[1]
+        if key in groups or _takes_new_keys(key):
+            return ConfigError(f"{key} is not set yet. Add it with a plus sign: +{key}=...")
+        return ConfigError(f"{key} is not a config key. {suggest(key, _keys(defaults()) + groups)}")
+    if "Ambiguous value for argument" in said:
+        argument = said.partition("argument ")[2].split(" 1.")[0]
+        return ConfigError(f"{argument} has several values. Add -m to sweep, or write [a,b].")
+    cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+    return ConfigError(said.partition(" Config search path")[0] + cause)
+
+
+def _takes_new_keys(key: str) -> bool:
+    group, _, name = key.rpartition(".")
+    if group == "optimizer":
+        return any(name in arguments for arguments in SHIPPED_ARGUMENTS.values())
+    value: Any = defaults()
+    for part in group.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value == {}
+
+
+def _keys(values: dict[str, Any], prefix: str = "") -> list[str]:
+    return [
+        key
+        for name, value in values.items()
+        for key in (
+            _keys(value, f"{prefix}{name}.")
+            if value and isinstance(value, dict)
+            else [prefix + name]
+        )
+    ]

@@ -1,0 +1,111 @@
+"""The chain of stages:
+
+    records -> tokens -> trained model -> F16 GGUF -> quantized GGUF -> scores
+
+Each costly stage goes through the store, so whatever was made before is reused. `result` is
+filled in on the way, so that it holds all that was reached if a later stage fails.
+"""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from cogexp.config.experiment import Config
+from cogexp.config.scoring import ScoringConfig
+from cogexp.data.examples import Data, Split
+from cogexp.data.prepare import prepare, prepare_file, training_texts
+from cogexp.doctor.examine import collapsed, explain_collapse
+from cogexp.evaluate.stage import check_scoring, score, scoring_key
+from cogexp.export.stage import check_exportable, export, write_modelfile
+from cogexp.files import share
+from cogexp.llama.files import GgufFile
+from cogexp.loggers import Logger
+from cogexp.models.build import Blueprint, plan_model
+from cogexp.quantize.stage import quantize
+from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
+from cogexp.store import Store
+from cogexp.training.stage import SavedModel, train, untrained
+
+
+def read_inputs(cfg: Config, store: Store) -> tuple[Blueprint, Data]:
+    blueprint = plan_model(cfg.model, cfg.seed, lambda: training_texts(cfg.data, store), store)
+    return blueprint, prepare(cfg.data, blueprint.tokenizer, store)
+
+
+@dataclass
+class Pipeline:
+    cfg: Config
+    store: Store
+    folder: Path
+    logger: Logger
+    result: RunResult
+    examples: list[ExampleResult] = field(default_factory=list)
+
+    def run(self) -> None:
+        cfg, gguf, store, result = self.cfg, self.cfg.gguf_eval, self.store, self.result
+        check_scoring(gguf)
+        self.blueprint, self.data = blueprint, data = read_inputs(cfg, store)
+        result.eval_data = scoring_key(data.eval, gguf)
+        calibration = data.train
+        if gguf.enabled and gguf.calibrates and gguf.calibration:
+            calibration = prepare_file(gguf.calibration, cfg.data, blueprint.tokenizer, store)
+
+        model, result.train = train(
+            cfg, blueprint, data, store, self.folder, self.logger, before=self._check_exportable
+        )
+        if not gguf.enabled:
+            return
+
+        reference = export(model.folder, model.key, gguf, store)
+        result.reference = reference.level
+        self._ship(reference, reference, model)
+        if result.train.steps:
+            self._score_untrained(untrained(blueprint, store))
+        for level in gguf.levels:
+            file = quantize(reference, model.folder, level, gguf, calibration, store)
+            self._ship(file, reference, model)
+        self._explain_collapses()
+
+    def _check_exportable(self) -> None:
+        if self.cfg.gguf_eval.enabled:
+            config, tokenizer = self.blueprint.transformers_config(), self.blueprint.tokenizer
+            check_exportable(config, tokenizer, self.cfg.gguf_eval)
+
+    def _ship(self, file: GgufFile, reference: GgufFile, model: SavedModel) -> None:
+        """Put a file in the run folder, and score it."""
+        target = self.folder / "gguf" / file.path.name
+        for path in (file.path, *file.companions):
+            share(path, target.with_name(path.name))
+        modelfile = target.with_suffix(".Modelfile")
+        write_modelfile(target, model.folder, modelfile, self.cfg.data.template_kwargs)
+        quant, examples = self._score(file, reference)
+        self.result.quants.append(replace(quant, path=target.relative_to(self.folder).as_posix()))
+        self.examples += examples
+
+    def _score_untrained(self, model: SavedModel) -> None:
+        tokenizer, label = self.blueprint.tokenizer, "the untrained model"
+        file = export(model.folder, model.key, self.cfg.gguf_eval, self.store, tokenizer, label)
+        quant, examples = self._score(file, file, label)
+        self.result.untrained = quant.quality()
+        self.examples += [replace(example, level=UNTRAINED) for example in examples]
+
+    def _score(
+        self, file: GgufFile, reference: GgufFile, label: str | None = None
+    ) -> tuple[QuantResult, list[ExampleResult]]:
+        def on(split: Split, cfg: ScoringConfig) -> tuple[QuantResult, list[ExampleResult]]:
+            tokenizer, kwargs = self.blueprint.tokenizer, self.cfg.data.template_kwargs
+            return score(file, reference, split, tokenizer, kwargs, cfg, self.store, label)
+
+        cfg = self.cfg.gguf_eval
+        quant, examples = on(self.data.eval, replace(cfg, text=None) if label else cfg)
+        if self.data.test is not None:
+            on_test, more = on(self.data.test, replace(cfg, text=None, tools=None, mcp=None))
+            quant.test = on_test.quality()
+            examples += [replace(example, split="test") for example in more]
+        return quant, examples
+
+    def _explain_collapses(self) -> None:
+        quants, threads = self.result.quants, self.cfg.gguf_eval.threads
+        for quant in quants[1:]:
+            if collapsed(quant, quants[0]):
+                files = self.folder / quant.path, self.folder / quants[0].path
+                quant.findings = explain_collapse(*files, quant, quants, threads)

@@ -1,0 +1,100 @@
+"""The Hydra entry point: `python -m cogexp.train [-m] OVERRIDES`."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+
+from cogexp import console
+from cogexp.config.experiment import defaults
+from cogexp.errors import CogexpError, ConfigError
+from cogexp.launch import overrides
+from cogexp.launch.job import interrupted, run_job
+from cogexp.launch.naming import LAUNCH_VARIABLE, launch_name
+from cogexp.launch.sweep import NoteSweep
+from cogexp.libraries import quieten
+
+_PACKAGE = Path(__file__).absolute().parent
+# In a checkout conf/ lies beside the package; the wheel has it inside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def main() -> int:
+    quieten()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    try:
+        _launch()
+    except KeyboardInterrupt as error:
+        console.say(interrupted(error))
+        return 130
+    except HydraException as error:
+        console.fail(str(overrides.explain(error, CONF)))
+        return 2
+    except (CogexpError, OSError, yaml.YAMLError) as error:
+        console.fail(str(error))
+        return 2 if isinstance(error, ConfigError | yaml.YAMLError) else 1
+    return 0
+
+
+def register_defaults(launch: str) -> None:
+    """The first entry of conf/config.yaml's defaults list: every key, and this launch's folder."""
+    folders = {
+        "run": {"dir": f"outputs/{launch}"},
+        "sweep": {"dir": f"outputs/{launch}"},
+        "job": {"env_set": {LAUNCH_VARIABLE: launch}},
+    }
+    ConfigStore.instance().store("schema", {**defaults(), "hydra": folders}, package="_global_")
+
+
+def _launch() -> None:
+    sys.argv[1:] = map(overrides.quoted, sys.argv[1:])
+    peek = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    peek.add_argument("--config-dir", "-cd", type=Path)
+    if own := peek.parse_known_args([word for word in sys.argv[1:] if word != "-c"])[0].config_dir:
+        overrides.refuse_shadowed(CONF, own)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, for `main` to word
+    run = hydra.main(str(CONF), "config", version_base="1.3")(run_job)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        _launch_under_torchrun(run)
+        return
+    register_defaults(launch_name())
+    try:
+        run()
+    except (HydraException, CogexpError):
+        raise
+    except Exception as error:
+        if not NoteSweep.started:
+            raise
+        # A launcher fails when a worker is killed. The jobs that finished still get their table.
+        console.fail(f"The launcher failed: {type(error).__name__}: {error}")
+        NoteSweep.started.pop().finish()
+        raise CogexpError("The sweep is not complete. The same command goes on.") from error
+    if NoteSweep.started:
+        NoteSweep.started.pop().finish()
+
+
+def _launch_under_torchrun(run: Callable[[], None]) -> None:
+    from cogexp.training import processes
+
+    processes.join()
+    register_defaults(processes.from_first(launch_name()))
+    # Should a job fail in the first process alone, the others would wait for it forever.
+    if {"-m", "--multirun"} & set(sys.argv):
+        raise ConfigError("A sweep cannot run under torchrun. Use a launcher: +launcher=slurm.")
+    if processes.rank() > 0:
+        console.mute()
+    try:
+        run()
+    finally:
+        processes.leave()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -25,13 +26,18 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file_of: dict[str, Path] = {}
+        dtypes = set()
         for path in _weight_files(folder):
             try:
-                self._file_of |= dict.fromkeys(_names_in(path), path)
+                found = _dtypes_in(path)
             except Exception as error:  # likewise for each kind of damage
                 raise ModelError(
                     f"{path} cannot be read: {first_line(error)}. Download or save it again."
                 ) from error
+            self._file_of |= dict.fromkeys(found, path)
+            dtypes |= {dtype for dtype in found.values() if dtype.is_floating_point}
+        # The narrowest type that holds every weight exactly. config.json may name another.
+        self.dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
 
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
@@ -59,11 +65,9 @@ def _weight_files(folder: Path) -> list[Path]:
     raise ModelError(f"{folder} holds no model.safetensors. Save the model with save_pretrained().")
 
 
-def _names_in(path: Path) -> list[str]:
-    if path.suffix != ".safetensors":
-        return list(_map_pickle(path))
-    with safe_open(path, "pt") as file:
-        return file.keys()
+def _dtypes_in(path: Path) -> dict[str, torch.dtype]:
+    mapped = load_file(path) if path.suffix == ".safetensors" else _map_pickle(path)
+    return {name: tensor.dtype for name, tensor in mapped.items()}
 
 
 def _map_pickle(path: Path) -> dict[str, Tensor]:

@@ -20,6 +20,12 @@ from cogexp.models.tokenizer import load_tokenizer
 _SYSTEM, _ASKED, _ASKED_AGAIN, _ANSWERED = "SYSTEMTEXT", "FIRSTASK", "NEXTASK", "ANSWERTEXT"
 _RESULTS = ("FIRSTRESULT", "NEXTRESULT")
 _NAMES = ("first_tool", "next_tool")
+_PURPOSE = "PURPOSETEXT"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"at": {"type": "string", "description": "Where."}},
+    "required": ["at"],
+}
 _ARGUMENTS = {"at": "here"}
 _NO_TEMPLATE = "{{ .Prompt }}"
 
@@ -91,17 +97,7 @@ class _Layout:
             raise _Unlike
         if tools is None:
             return _with_system(head)
-        for listed, action in (
-            (tools, "$tool"),
-            ([t["function"] for t in tools], "$tool.Function"),
-        ):
-            for indent in (None, 4, 2):
-                first, second = (json.dumps(tool, indent=indent) for tool in listed)
-                if first in head:
-                    before, between, after = _cut(head, first, second)
-                    each = _each("$tool", ".Tools", between, "{{ json " + action + " }}")
-                    return _with_system(before) + each + _with_system(after)
-        raise _Unlike
+        return _listing(head)
 
     def _calls(self, to_answer: str) -> tuple[str, dict[str, str]]:
         """How an assistant's calls are written, and what joins calls and results to other turns."""
@@ -140,6 +136,32 @@ class _Layout:
         if text is None:
             raise _Unlike
         return _cut(text, *marks)
+
+
+def _listing(head: str) -> str:
+    """An opening that lists the two tools, as one that lists any."""
+    for comma, colon in ((", ", ": "), (",", ":")):
+        schema = json.dumps(_PARAMETERS, separators=(comma, colon))
+        if schema in head:
+            break
+    else:  # indented over many lines, so Ollama's own JSON is as near as it gets
+        before, between, after = _cut(head, *(json.dumps(_tool(n), indent=4) for n in _NAMES))
+        each = _each("$tool", ".Tools", between, "{{ json $tool }}")
+        return _with_system(before) + each + _with_system(after)
+    purpose, form = (f'"{_PURPOSE}"', "%q") if f'"{_PURPOSE}"' in head else (_PURPOSE, "%s")
+    marks = [mark for name in _NAMES for mark in (name, purpose, schema)]
+    before, to_purpose, to_schema, between, _, _, after = _cut(head, *marks)
+    entry = [
+        "{{ $tool.Function.Name }}" + _text(to_purpose),
+        '{{ printf "' + form + '" $tool.Function.Description }}' + _text(to_schema),
+        # By parts, since Ollama would put "required" first, where few examples have it.
+        '{"type"' + colon + '"object"' + comma + '"properties"' + colon,
+        "{{ with $tool.Function.Parameters.Properties }}{{ json . }}{{ else }}{}{{ end }}",
+        "{{ with $tool.Function.Parameters.Required }}",
+        comma + '"required"' + colon + "{{ json . }}{{ end }}}",
+    ]
+    each = _each("$tool", ".Tools", between, "".join(entry))
+    return _with_system(before) + each + _with_system(after)
 
 
 def _go_template(opening: str, joints: dict[str, str], calls: str) -> str:
@@ -195,9 +217,7 @@ def _quoted(text: str) -> str:
 
 
 def _tool(name: str) -> dict[str, Any]:
-    properties = {"at": {"type": "string", "description": "Where."}}
-    parameters = {"type": "object", "properties": properties, "required": ["at"]}
-    function = {"name": name, "description": "Looks.", "parameters": parameters}
+    function = {"name": name, "description": _PURPOSE, "parameters": _PARAMETERS}
     return {"type": "function", "function": function}
 
 

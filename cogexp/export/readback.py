@@ -11,6 +11,8 @@ from cogexp.llama.runtime import Runtime
 
 Ids = list[list[int]]
 
+_ONE_BY_ONE = 4
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -65,8 +67,17 @@ def read_tokenizer(path: Path, texts: list[str], prompts: list[str]) -> Reading:
 
 
 def read_logits(path: Path, ids: list[int]) -> NDArray[np.float32]:
-    from cogexp.llama.model import Model
+    from cogexp.llama.model import Entry, Model
 
-    # On the CPU always: a GPU's looser arithmetic would need a looser tolerance.
-    with Model(path, Runtime(context=len(ids), gpu_layers=0, flash_attention=False)) as model:
-        return model.logits(ids)
+    def cache_in_f32(params: Any) -> None:
+        params.type_k = params.type_v = 0
+
+    # llama.cpp at its most exact, so that what differs is the file's doing.
+    runtime = Runtime(context=len(ids), gpu_layers=0, flash_attention=False)
+    with Model(path, runtime, adjust=cache_in_f32) as model:
+        # A prompt and a reply take different arithmetic, so the last tokens go in one by one.
+        prompt = max(1, len(ids) - _ONE_BY_ONE)
+        rows = [model.logits(ids[:prompt])]
+        for at in range(prompt, len(ids)):
+            rows.append(model.decode([Entry(ids[at], at, wants_logits=True)]).copy())
+    return np.concatenate(rows)

@@ -47,11 +47,14 @@ def find_splitting(tokenizer: Any, vocabulary: Vocabulary) -> Splitting:
         results = run_in_child(
             try_splittings, path, candidates, texts + prompts, wanted, doing="trying tokenizers"
         )
-    if results[-1] == wanted:
-        return candidates[len(results) - 1]
+    last = candidates[len(results) - 1]
+    if results[-1] == wanted and PREPEND_SCHEME not in last:
+        return last
+    # A file that every build loads, with exact prompts, beats an exact one that few builds load.
     count = len(texts)
-    for candidate, ids in zip(candidates, results, strict=True):
-        if ids[count:] == wanted[count:] and differs_in_space_only(tokenizer, texts, ids[:count]):
+    for candidate, ids in zip(candidates, results, strict=False):
+        same_prompts = ids[count:] == wanted[count:]
+        if ids == wanted or (same_prompts and differs_in_space_only(tokenizer, texts, ids[:count])):
             return candidate
     nearest = max(results, key=lambda ids: sum(map(list.__eq__, ids, wanted)))
     raise Unsupported(

@@ -1,6 +1,7 @@
 """The export stage: a saved model becomes a verified GGUF file."""
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -46,7 +47,7 @@ def check_exportable(model_config: Any, tokenizer: Any, cfg: QuantizingConfig) -
         else:
             start_file(model_config)
             _vocabulary(tokenizer, model_config, size).write_alone(path)
-        verify_tokenizer(path, tokenizer, size)
+        _warn_once(verify_tokenizer(path, tokenizer, size))
 
 
 def export(
@@ -73,11 +74,11 @@ def export(
             converter.convert(model, config, tokenizer, level, path)
         else:
             write_gguf(model, config, _vocabulary(tokenizer, config, size), level, path)
-        verify_tokenizer(path, tokenizer, size)
+        _warn_once(verify_tokenizer(path, tokenizer, size))
         error = verify_logits(path, model, tokenizer, level)
         console.say(
             f"Exported {label} ({console.size(path.stat().st_size)}). Verified in llama.cpp: "
-            f"logits within {error:.2%} (limit {TOLERANCE[level]:.0%})."
+            f"tokens match, logit error {error:.2%} (limit {TOLERANCE[level]:.0%})."
         )
 
     inputs = {
@@ -97,10 +98,8 @@ def _vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary:
     key = _tokenizer_key(tokenizer)
     if key not in _splittings:
         _splittings[key] = find_splitting(tokenizer, vocabulary)
-        if PREPEND_SCHEME in _splittings[key]:
-            console.warn(
-                "this tokenizer needs a recent llama.cpp: older builds refuse the exported file."
-            )
+    if PREPEND_SCHEME in _splittings[key]:
+        _warn_once("only recent builds of llama.cpp can load a file with this tokenizer.")
     return replace(vocabulary, splitting=_splittings[key])
 
 
@@ -120,3 +119,9 @@ def _check_size(model: Path, tokenizer: Any, size: int) -> None:
             f"{model}: the tokenizer uses the id {max(needed)}, but the model has embeddings for "
             f"{size} tokens. Call resize_token_embeddings() and save the model again."
         )
+
+
+@cache
+def _warn_once(caveat: str | None) -> None:
+    if caveat:
+        console.warn(caveat)

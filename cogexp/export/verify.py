@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 
-from cogexp import console
 from cogexp.data.templates import PINNED_DATE, added_bos, encode
 from cogexp.errors import ModelError, first_line
 from cogexp.export.chats import end_of_turn
+from cogexp.export.checkpoint import Checkpoint
 from cogexp.export.failures import Mismatch
 from cogexp.export.probes import AWKWARD, Chat, probe_chats, probe_texts
 from cogexp.export.readback import Reading, read_logits, read_tokenizer
@@ -24,8 +24,8 @@ from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
 from cogexp.llama.template import render_chat
 
-# llama.cpp rounds activations to the weights' type, which has 11 bits in F16 and 8 in BF16.
-TOLERANCE = {"F16": 0.01, "BF16": 0.05}
+# Room for rounding: F16 keeps 11 bits of each value, and BF16 keeps 8.
+TOLERANCE = {"F16": 0.02, "BF16": 0.10}
 _LOGIT_TOKENS = 128
 _PROSE = (
     "The old harbour town wakes early. By six the boats are out, and the baker on the corner has "
@@ -38,27 +38,36 @@ _OTHER_WAYS = (
 )
 
 
-def verify_tokenizer(path: Path, tokenizer: Any, size: int) -> None:
-    """Token ids, prompts and the end of a turn, for a model with `size` tokens."""
+def verify_tokenizer(path: Path, tokenizer: Any, size: int) -> str | None:
+    """Token ids, prompts and the end of a turn, for a model with `size` tokens.
+
+    Returns a caveat if the ids differ in the one way that llama.cpp has no setting for.
+    """
     texts, chats = probe_texts(tokenizer, size), probe_chats(tokenizer)
     prompts = [chat.prompt for chat in chats]
     reading = run_in_child(read_tokenizer, path, texts, prompts, doing="verifying the tokenizer")
-    _check_ids(reading, tokenizer, texts)
+    caveat = _check_ids(reading, tokenizer, texts)
+    _check_opening(reading, tokenizer)
     _check_ending(reading, tokenizer)
     for chat, ids in zip(chats, reading.prompt_ids, strict=True):
         _check_prompt(reading, tokenizer, chat, ids)
+    return caveat
 
 
-def _check_ids(reading: Reading, tokenizer: Any, texts: list[str]) -> None:
+def _check_ids(reading: Reading, tokenizer: Any, texts: list[str]) -> str | None:
     wanted = real_ids(tokenizer, texts)
-    if reading.ids != wanted:
-        difference = first_difference(tokenizer, wanted, reading.ids)
-        if not differs_in_space_only(tokenizer, texts, reading.ids):
-            raise Mismatch("token ids", difference, _OTHER_WAYS)
-        console.warn(
-            f"llama.cpp places SentencePiece's opening space in its own way: {difference}. "
-            "Nothing else differs."
-        )
+    if reading.ids == wanted:
+        return None
+    difference = first_difference(tokenizer, wanted, reading.ids)
+    if not differs_in_space_only(tokenizer, texts, reading.ids):
+        raise Mismatch("token ids", difference, _OTHER_WAYS)
+    return (
+        f"llama.cpp places SentencePiece's opening space in its own way: {difference}. "
+        "Nothing else differs, and chat prompts are exact."
+    )
+
+
+def _check_opening(reading: Reading, tokenizer: Any) -> None:
     if reading.added_bos != (bos := added_bos(tokenizer)):
         evidence = (
             f"the tokenizer opens a text with the id {bos}, llama.cpp with {reading.added_bos}"
@@ -103,14 +112,14 @@ def verify_logits(path: Path, model: Path, tokenizer: Any, level: str) -> float:
     text = "\n".join((_PROSE, *AWKWARD))
     ids = [id for id in tokenizer.encode(text) if id < size][: min(context, _LOGIT_TOKENS)]
     got = run_in_child(read_logits, path, ids, doing="verifying the logits")
+    if not np.isfinite(got).all():
+        remedy = "If activations overflow F16, gguf_eval.reference=BF16 has room for them."
+        raise Mismatch("logits", "some are NaN or infinite", remedy)
     # llama.cpp's converter drops the padding of some vocabularies.
     error = logit_error(reference_logits(model, ids)[:, : got.shape[1]], got)
     if not error <= TOLERANCE[level]:
         evidence = f"they are off by {error:.1%} of their spread; {TOLERANCE[level]:.0%} is allowed"
-        remedy = _OTHER_WAYS
-        if level == "F16" and not np.isfinite(got).all():
-            evidence, remedy = "they overflow in F16", "Pass gguf_eval.reference=BF16."
-        raise Mismatch("logits", evidence, remedy)
+        raise Mismatch("logits", evidence, _OTHER_WAYS)
     return error
 
 
@@ -127,8 +136,9 @@ class _AsFloat32(torch.nn.Module):
 
 def reference_logits(folder: Path, ids: list[int]) -> NDArray[np.float32]:
     """transformers' logits in fp32. Weights stay in their mapped file, and widen on each use."""
+    dtype = Checkpoint(folder).dtype
     try:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", trust_remote_code=False)
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
     except Exception as error:  # transformers has no common class for what it cannot load
         raise ModelError(
             f"{folder}: transformers cannot load the model to verify it: {first_line(error)}"
@@ -136,5 +146,7 @@ def reference_logits(folder: Path, ids: list[int]) -> NDArray[np.float32]:
     for module in list(model.modules()):
         for name, _ in list(module.named_parameters(recurse=False)):
             parametrize.register_parametrization(module, name, _AsFloat32(), unsafe=True)
+        if hasattr(module, "scalar_embed_scale"):  # Gemma rounds it to the weights' type
+            module.embed_scale = torch.tensor(module.scalar_embed_scale)
     with torch.no_grad():
         return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()

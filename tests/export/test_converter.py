@@ -1,0 +1,104 @@
+"""Against llama.cpp's own converter, and through it."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from cogexp.config.quantizing import QuantizingConfig
+from cogexp.errors import ConfigError, ExportError
+from cogexp.export.converter import Converter
+from cogexp.export.failures import Mismatch
+from cogexp.export.stage import check_exportable
+from cogexp.llama.header import read_header
+from cogexp.models.tokenizer import load_tokenizer
+from tests.export.models import config_of, from_pieces, random_model, save
+from tests.export.test_writer import written
+
+# One interpreter for all the folders, since the converter's imports take most of its time.
+CONVERT_EACH = """
+import runpy, sys
+source, *folders = sys.argv[1:]
+sys.path.insert(0, source)
+for folder in folders:
+    sys.argv = ["convert", folder, "--outtype", "f16", "--outfile", folder + "/theirs.gguf"]
+    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+def tensors_of(path):
+    header = read_header(path)
+    kinds = {"F16": np.float16, "F32": np.float32}
+    return {
+        tensor.name: np.fromfile(
+            path, kinds[tensor.type_name], tensor.elements, offset=tensor.offset
+        ).reshape(tensor.shape[::-1])
+        for tensor in header.tensors
+    }
+
+
+def test_our_tensors_are_the_converters(llama_source, hub_model, pieces, tmp_path):
+    # The converter takes only the byte-level tokenizers that it knows.
+    gpt2 = load_tokenizer(hub_model("openai-community/gpt2", weights=False))
+    models = {"gpt2": (gpt2, {"n_ctx": 96})}
+    for name in ("llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3"):
+        models[name] = (from_pieces(pieces, "each"), {})
+    folders = [
+        save(tmp_path / name, random_model(name, len(tokenizer), **changes), tokenizer)
+        for name, (tokenizer, changes) in models.items()
+    ]
+    done = subprocess.run(
+        [sys.executable, "-c", CONVERT_EACH, llama_source, *folders], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
+
+    for folder in folders:
+        ours = tensors_of(written(folder, models[folder.name][0]))
+        theirs = tensors_of(folder / "theirs.gguf")
+        assert ours.keys() == theirs.keys()
+        for name, values in ours.items():
+            rounding = 1e-6 if name == "rope_freqs.weight" else 0  # computed, not copied
+            np.testing.assert_allclose(values, theirs[name], rounding, err_msg=name, strict=True)
+
+
+def test_another_architecture_goes_through_the_converter(llama_source, pieces, tmp_path, exported):
+    tokenizer = from_pieces(pieces, "each", template=None)
+    model = random_model("mixtral", len(tokenizer), num_local_experts=2)
+    folder = save(tmp_path / "model", model, tokenizer)
+    tokenizer = from_pieces(pieces, "each")
+
+    check_exportable(config_of("mixtral"), tokenizer, QuantizingConfig(converter=str(llama_source)))
+    path = exported(folder, tokenizer, converter=str(llama_source / "convert_hf_to_gguf.py"))
+
+    metadata = read_header(path).metadata
+    assert metadata["llama.expert_count"] == 2
+    assert metadata["tokenizer.chat_template"] == tokenizer.chat_template
+
+
+def test_a_converters_file_is_verified_too(tokenizer, tmp_path, exported):
+    other = exported(save(tmp_path / "other", random_model("llama", len(tokenizer)), tokenizer))
+    script = tmp_path / "convert.py"
+    script.write_text(
+        f"import shutil, sys; shutil.copy({str(other)!r}, sys.argv[sys.argv.index('--outfile') + 1])"
+    )
+    folder = save(tmp_path / "model", random_model("qwen3", len(tokenizer)), tokenizer)
+    with pytest.raises(Mismatch, match="logits"):
+        exported(folder, converter=str(script))
+
+
+def test_a_missing_or_failing_converter_shows_before_training(tokenizer, tmp_path):
+    cfg = QuantizingConfig(converter=str(tmp_path))
+    with pytest.raises(ConfigError, match=r"convert_hf_to_gguf\.py does not exist"):
+        check_exportable(config_of("olmo2"), tokenizer, cfg)
+    (tmp_path / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model X is not supported')")
+    with pytest.raises(ExportError, match=r"Model X is not supported\. Try a newer llama\.cpp"):
+        check_exportable(config_of("olmo2"), tokenizer, cfg)
+
+
+def test_the_key_follows_the_converters_packages(tmp_path):
+    (tmp_path / "convert_hf_to_gguf.py").write_text("import conversion")
+    before = Converter(str(tmp_path)).key()
+    (tmp_path / "conversion").mkdir()
+    (tmp_path / "conversion" / "llama.py").write_text("fixed = True")
+    assert Converter(str(tmp_path)).key() != before

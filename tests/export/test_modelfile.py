@@ -1,0 +1,122 @@
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from cogexp.config.quantizing import QuantizingConfig
+from cogexp.data.templates import amend_template, render_prompt
+from cogexp.export.chats import TOOLS, say
+from cogexp.export.stage import export, write_modelfile
+from cogexp.store import Store
+from tests.export.models import from_pieces
+from tests.export.servers import free_port, real_template, serving
+
+AWKWARD_TEMPLATE = (
+    """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t' + m.role + '{' + m.content }}}\n"""
+    "{% endfor %}"
+)
+ASK, ANSWER, MORE = say("user", "8 + 9?"), say("assistant", "17"), say("user", "Sure?")
+CHATS = [[ASK], [say("system", "Be brief."), ASK, ANSWER, MORE]]
+
+
+def calling(*numbers):
+    calls = [{"function": {"name": "add", "arguments": {"a": number}}} for number in numbers]
+    return say("assistant", "") | {"tool_calls": calls}
+
+
+TOOL_CHATS = [
+    *CHATS,
+    [ASK, calling(1), say("tool", "one")],
+    [ASK, calling(1, 2), say("tool", "one"), say("tool", "two"), ANSWER, MORE],
+]
+
+
+def modelfile_for(tokenizer, folder, gguf=None, **options):
+    tokenizer.save_pretrained(folder / "model")
+    target = folder / "gguf" / "Modelfile"
+    write_modelfile(gguf or target.with_name("Q4_K_M.gguf"), folder / "model", target, **options)
+    return target
+
+
+def test_the_file_names_its_neighbour_the_turns_and_the_stops(pieces, tmp_path):
+    text = modelfile_for(from_pieces(pieces, "none"), tmp_path).read_text()
+
+    assert 'FROM "./Q4_K_M.gguf"\n' in text
+    assert "<start_of_turn>system\n{{ .System }}<end_of_turn>\n" in text
+    assert "<s>" not in text  # Ollama adds BOS itself
+    assert ".Tools" not in text
+    assert text.endswith('PARAMETER stop "<end_of_turn>"\nPARAMETER stop "</s>"\n')
+
+
+def test_a_model_without_a_chat_template_takes_plain_text(tokenizer, tmp_path):
+    tokenizer.chat_template = None
+    assert 'TEMPLATE """{{ .Prompt }}"""' in modelfile_for(tokenizer, tmp_path).read_text()
+
+
+def test_a_template_that_cannot_be_restated_is_left_out_aloud(tokenizer, tmp_path, capsys):
+    tokenizer.chat_template = "{{ messages[-1].content | lower }}"
+    assert "TEMPLATE" not in modelfile_for(tokenizer, tmp_path).read_text()
+    assert "has no TEMPLATE" in capsys.readouterr().err
+
+
+def test_the_templates_switches_apply(tokenizer, tmp_path):
+    tokenizer.chat_template = real_template("qwen3")
+    assert "<think>" not in modelfile_for(tokenizer, tmp_path).read_text()
+    unthinking = modelfile_for(tokenizer, tmp_path, template_kwargs={"enable_thinking": False})
+    assert "<think>\n\n</think>" in unthinking.read_text()
+
+
+@pytest.fixture(scope="module")
+def ollama(tiny_llama, tmp_path_factory):
+    """Gives, for a tokenizer, a function from a chat to the prompt that Ollama makes of it."""
+    program = shutil.which("ollama")
+    if program is None:
+        pytest.skip("ollama is not on PATH; conda-forge's ollama package has it")
+    home, port = tmp_path_factory.mktemp("ollama"), free_port()
+    gguf = export(tiny_llama, "tiny", QuantizingConfig(), Store(home / "store")).path
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
+    env["OLLAMA_HOST"] = f"127.0.0.1:{port}"
+
+    def create(tokenizer):
+        command = [program, "create", "tiny", "-f", modelfile_for(tokenizer, home, gguf)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+
+        def prompt(messages, tools=None):
+            body = {"model": "tiny", "messages": messages, "tools": tools, "stream": False}
+            body |= {"_debug_render_only": True, "options": {"num_thread": 1}}
+            return post("/api/chat", body)["_debug_info"]["rendered_template"]
+
+        return prompt
+
+    with serving([program, "serve"], port, "/api/version", home / "server.log", env) as post:
+        yield create
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama3_2", "qwen3", "gemma3", "awkward"])
+def test_ollama_makes_the_same_prompts(name, ollama, tokenizer):
+    tokenizer.chat_template = AWKWARD_TEMPLATE if name == "awkward" else real_template(name)
+    prompt = ollama(tokenizer)
+    for chat in CHATS:
+        assert prompt(chat) == render_prompt(tokenizer, chat)
+
+
+def as_ollama_writes(text):
+    """Ollama writes properties and arguments itself, with no spaces."""
+    properties = TOOLS[0]["function"]["parameters"]["properties"]
+    text = text.replace(json.dumps(properties), json.dumps(properties, separators=(",", ":")))
+    return text.replace('{"a": ', '{"a":')
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "smollm2", None])
+def test_ollama_lists_tools_and_replays_calls(name, ollama, tokenizer):
+    tokenizer.chat_template = name and real_template(name)
+    amend_template(tokenizer, ["tools", "calls", "results"])
+    prompt = ollama(tokenizer)
+    nothing = {"type": "object", "properties": {}}
+    waiting = {"name": "wait", "description": 'Says "no".', "parameters": nothing}
+    tools = [*TOOLS, {"type": "function", "function": waiting}]
+    for chat in TOOL_CHATS:
+        assert prompt(chat, tools) == as_ollama_writes(render_prompt(tokenizer, chat, tools))

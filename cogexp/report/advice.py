@@ -170,6 +170,7 @@ def _cautions(ranking: Ranking, pick: Row, rows: Sequence[Row]) -> Iterator[str]
             "is too small for these examples to confirm."
         )
     if waiting := sum(row.kind == UNFINISHED for row in rows):
-        yield f"This may change: {waiting} {'job has' if waiting == 1 else 'jobs have'} not finished."
+        jobs = "1 job has" if waiting == 1 else f"{waiting} jobs have"
+        yield f"This may change: {jobs} not finished."
     if pick.path is None or not pick.path.exists():
         yield "The file is no longer in its run folder. The same training command makes it again."

@@ -7,8 +7,8 @@ from typing import Any
 
 from cogexp.loggers import Logger
 from cogexp.loggers.backend import flatten
+from cogexp.report.charts import all_charts
 from cogexp.report.comparison import Comparison, flat_rows
-from cogexp.report.page import all_charts
 from cogexp.report.rows import FILE, Row, build_rows
 from cogexp.report.runs import load_run
 from cogexp.results import QuantResult, RunResult

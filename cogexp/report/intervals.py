@@ -23,7 +23,10 @@ class Gaps:
 
     values: Values
     weights: Values  # what each example counts for in the mean; these average 1
-    worst: float  # the imagined example's gap, unless a real one weighs more
+    # The imagined example has the gap `worst`, or does `stretch` times the harm of the worst real
+    # one, whichever is more.
+    worst: float
+    stretch: float = 1.0
 
     @property
     def mean(self) -> float:
@@ -35,7 +38,7 @@ class Gaps:
         `growth` asks what it would be with that many times the examples, if they were alike.
         """
         excess = self.weights * (self.values - limit)
-        terms = np.append(excess, max(self.worst - limit, excess.max()))
+        terms = np.append(excess, max(self.worst - limit, self.stretch * excess.max()))
         return _chance_positive(terms, np.append(np.full(len(excess), growth), 1.0))
 
     def upper_bound(self, alpha: float) -> float:

@@ -11,9 +11,9 @@ from cogexp.report.intervals import Values
 from cogexp.report.pick import Candidate, Contest
 from cogexp.results import ExampleResult, Quality
 
-# Loss has no ceiling, and no interval holds without one. This is how far beyond the tolerance an
-# unseen example is assumed to go, in nats a token, unless a seen one went further.
-_UNSEEN_LOSS = 1.0
+# Loss has no ceiling, and no interval holds without one. An unseen example is assumed to go this
+# many nats a token beyond the tolerance, or this many times as far as the worst one seen.
+_UNSEEN_NATS, _UNSEEN_STRETCH = 1.0, 2.0
 
 Examples = Mapping[str, ExampleResult]
 
@@ -68,9 +68,9 @@ class Metric:
         return np.array([examples[key].tokens for key in ids], dtype=float)
 
     def contest(self, files: Sequence[Candidate], weights: Values, tolerance: float) -> Contest:
-        longest_chat = float(weights.max() / weights.mean())
-        worst = longest_chat if self.is_accuracy else tolerance + _UNSEEN_LOSS
-        return Contest(files, weights, tolerance, worst)
+        if self.is_accuracy:  # at worst, every call of the longest chat is lost
+            return Contest(files, weights, tolerance, worst=float(weights.max() / weights.mean()))
+        return Contest(files, weights, tolerance, tolerance + _UNSEEN_NATS, _UNSEEN_STRETCH)
 
 
 def _sum_by_chat(ids: Sequence[str], values: Sequence[float]) -> Values:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from cogexp import console
 from cogexp.files import write_text
-from cogexp.report import charts
+from cogexp.report.charts import all_charts
 from cogexp.report.columns import fallback_note, measured, seed_table
 from cogexp.report.comparison import Comparison
 from cogexp.report.differences import clip, find_differences
@@ -22,17 +22,6 @@ from cogexp.report.terminal import verdict
 REPORT_FILE = "report.html"
 # The page shares this many differing replies among its files. examples.csv has them all.
 _MOST_DIFFERENCES, _FEWEST_FOR_A_FILE = 240, 3
-
-
-def all_charts(comparison: Comparison) -> list[tuple[str | None, charts.Chart]]:
-    """Each with the letter of its held-out data, where there are several."""
-    found = [
-        (ranking.data, chart)
-        for ranking, _ in comparison.picks
-        for chart in (charts.heat_map(ranking, comparison.rows), charts.quality_and_size(ranking))
-    ]
-    found.append((None, charts.loss_curves(comparison.rows)))
-    return [(data, chart) for data, chart in found if chart is not None]
 
 
 def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = ()) -> Path:

@@ -8,6 +8,7 @@ rivals needs no correction. The number of files that could pass by luck does: th
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from cogexp.report.intervals import Gaps, Values
 
@@ -26,23 +27,19 @@ class Candidate:
     eligible: bool = True  # if not, it is only a rival
 
 
-@dataclass(frozen=True)
-class Choice:
-    file: int
-    decided: bool
-    # A file that more examples would settle, with how many more. None: over MOST_EXAMPLES.
-    open_file: int | None = None
-    more_examples: int | None = None
-
-
 class Contest:
     """Files scored on the same examples. Methods take and give positions in `files`."""
 
     def __init__(
-        self, files: Sequence[Candidate], weights: Values, tolerance: float, worst: float
+        self,
+        files: Sequence[Candidate],
+        weights: Values,
+        tolerance: float,
+        worst: float,
+        stretch: float = 1.0,
     ) -> None:
-        """`worst` is the largest gap to allow for on an example that was not seen."""
-        self.files, self.tolerance, self._worst = files, tolerance, worst
+        """`worst` and `stretch` say how bad an example that was not seen may be, as in `Gaps`."""
+        self.files, self.tolerance, self._unseen = files, tolerance, (worst, stretch)
         self._weights = weights / weights.mean()
         self._alpha = ERROR_RATE / max(len(files) - 1, 1)
         self.costs = [float((file.costs * self._weights).mean()) for file in files]
@@ -72,28 +69,43 @@ class Contest:
                 high = gaps.upper_bound(self._alpha)
         return [max(0.0, -self._gaps(self.best, file).upper_bound(self._alpha)), high]
 
-    def choose(self) -> Choice | None:
-        eligible = [file for file in self._ranked if self.files[file].eligible]
-        if not eligible:
-            return None
-        standing = [file for file in eligible if not self.ruled_out(file)] or eligible
+    def pick(self) -> tuple[int, bool]:
+        """The file to ship, and whether that is decided. At least one file must be eligible."""
+        standing = self._standing
         shown = [file for file in standing if self.shown(file)]
         finest = [file for file in standing if self._is_finest(file, standing)]
-        chosen = self._smallest(shown) if shown else finest[0]
-        smaller = [file for file in standing if self._is_smaller(file, chosen)]
-        # Settling for the finest file only for want of evidence is no decision.
-        decided = bool(shown) and not (smaller and chosen in finest)
+        if not shown:
+            return finest[0], False
+        chosen = self._smallest(shown)
+        # Keeping the finest file only for want of evidence on a smaller one is no decision.
+        return chosen, chosen not in finest or not self._smaller_than(chosen)
+
+    def open_question(self) -> tuple[int, int | None] | None:
+        """A file on which the pick hangs, and about how many more examples would settle it.
+
+        The count is None where even MOST_EXAMPLES would not.
+        """
+        chosen, decided = self.pick()
+        smaller = self._smaller_than(chosen)
         promising = [file for file in smaller if self.gap(file) < self.tolerance]
         if decided and not promising:
-            return Choice(chosen, decided)
+            return None
+        waiting = promising or [*smaller, *([] if self.shown(chosen) else [chosen])]
+        needs = {file: self._examples_to_settle(file) for file in waiting}
         # One smaller file that passes changes the pick. To keep it, all of them must fail.
-        pick_one = min if promising else max
-        needs = {
-            file: self._examples_to_settle(file)
-            for file in promising or [*smaller, *([] if shown else [chosen])]
-        }
-        file = pick_one(needs, key=lambda file: (needs[file] or math.inf, self.files[file].bytes))
-        return Choice(chosen, decided, file, needs[file])
+        file = (min if promising else max)(
+            needs, key=lambda file: (needs[file] or math.inf, self.files[file].bytes)
+        )
+        return file, needs[file]
+
+    @cached_property
+    def _standing(self) -> list[int]:
+        """The files that are still in the running, best first."""
+        eligible = [file for file in self._ranked if self.files[file].eligible]
+        return [file for file in eligible if not self.ruled_out(file)] or eligible
+
+    def _smaller_than(self, other: int) -> list[int]:
+        return [file for file in self._standing if self._is_smaller(file, other)]
 
     def _examples_to_settle(self, file: int) -> int | None:
         test = self.shown if self.gap(file) < self.tolerance else self.ruled_out
@@ -102,7 +114,7 @@ class Contest:
         return None if total is None else _round_up(total - have)
 
     def _gaps(self, file: int, rival: int) -> Gaps:
-        return Gaps(self.files[file].costs - self.files[rival].costs, self._weights, self._worst)
+        return Gaps(self.files[file].costs - self.files[rival].costs, self._weights, *self._unseen)
 
     def _merit(self, file: int) -> tuple[float, float, int]:
         return round(self.costs[file], 12), self.files[file].loss, -self.files[file].bytes

@@ -132,13 +132,15 @@ def _decide(ranking: Ranking) -> None:
     for index, row in enumerate(files):
         row.verdict = _verdict(contest, index)
         row.gap, row.gap_interval = contest.gap(index), contest.interval(index)
-    if choice := contest.choose():
-        pick = ranking.pick = files[choice.file]
-        pick.verdict = PICK if choice.decided else SAFEST
-        ranking.decided, ranking.more_examples = choice.decided, choice.more_examples
-        ranking.open_file = None if choice.open_file is None else files[choice.open_file]
-        ranking.gain_shown = _gain_is_shown(ranking, pick, ids)
-        ranking.test = _confirm(ranking, pick)
+    if not any(candidate.eligible for candidate in candidates):
+        return
+    chosen, ranking.decided = contest.pick()
+    pick = ranking.pick = files[chosen]
+    pick.verdict = PICK if ranking.decided else SAFEST
+    if question := contest.open_question():
+        ranking.open_file, ranking.more_examples = files[question[0]], question[1]
+    ranking.gain_shown = _gain_is_shown(ranking, pick, ids)
+    ranking.test = _confirm(ranking, pick)
 
 
 def _is_scored(row: Row, metric: Metric, ids: Sequence[str]) -> bool:

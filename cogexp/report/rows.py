@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.report.runs import Run
-from cogexp.report.settings import FILE_KEYS, Settings, label, order, varying_settings
+from cogexp.report.settings import FILE_KEYS, Settings, label, of_training, order, varying_settings
 from cogexp.results import UNTRAINED, ExampleResult, QuantResult
 
 FILE, TRAINED = "file", "trained"
@@ -116,6 +116,11 @@ def _wholeness(row: Row) -> tuple[bool, ...]:
 
 
 def _place(row: Row) -> tuple[Any, ...]:
-    trained = {key: value for key, value in row.settings.items() if not key.startswith(FILE_KEYS)}
     size = -row.scores.bytes if row.kind == FILE else math.inf
-    return row.kind != UNTRAINED, order(trained), size, row.level, order(row.settings)
+    return (
+        row.kind != UNTRAINED,
+        order(of_training(row.settings)),
+        size,
+        row.level,
+        order(row.settings),
+    )

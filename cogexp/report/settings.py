@@ -61,6 +61,11 @@ def _ambiguous(runs: Sequence[Run], settings: Sequence[Settings]) -> bool:
     )
 
 
+def of_training(settings: Settings) -> Settings:
+    """Without the keys that only affect quantizing and scoring."""
+    return {key: value for key, value in settings.items() if not key.startswith(FILE_KEYS)}
+
+
 def short_names(keys: Sequence[str]) -> dict[str, str]:
     """`lr` for `optimizer.lr`, unless the last word alone would be unclear."""
     last = {key: key.rpartition(".")[2] for key in keys}

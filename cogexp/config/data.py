@@ -36,7 +36,8 @@ class DataConfig(Section):
     # The split has its own seed, so that runs with different seeds can be ranked together.
     split_seed: int = 0
     columns: dict[str, str] = field(default_factory=dict)  # role -> column
-    encoding: str | None = None  # None: UTF-8, UTF-16 or Windows-1252, whichever the file is
+    tools: str | None = None  # a JSON file with the tools of the chats that list none
+    encoding: str | None = None  # of files that are not UTF-8 or UTF-16. None: Windows-1252
     max_length: int = number(1024, at_least=2)
     shuffle: bool = True
     skip_bad_rows: bool = False

@@ -31,6 +31,7 @@ _SHAPES = {
     "instruction": (("instruction", "output"), ("input", "system", "history", "tools")),
     "text": (("text",), ()),
 }
+_BESIDE_A_TASK = {"label", "labels", "summary", "role"}
 _KNOWN = {name for table in (ROLES, _FALLBACKS) for names in table.values() for name in names}
 
 
@@ -74,7 +75,7 @@ def recognise(names: Sequence[str], chosen: Mapping[str, str]) -> Layout:
     found = {role: _candidates(role, free) for role in ROLES if role not in chosen}
     found |= {role: [column] for role, column in given.items()}
     if not found.get("instruction") and "input" not in given:
-        found["instruction"] = found.pop("input", [])[-1:]  # of context and input, the input asks
+        found["instruction"] = found.pop("input", [])[:1]  # of input and context, the input asks
         rest = [name for name in free if name not in found["instruction"]]
         found["input"] = [] if "input" in chosen else _candidates("input", rest)
 
@@ -112,7 +113,7 @@ def cell(cells: Mapping[str, Any], path: str) -> Any:
 def _candidates(role: str, names: Sequence[str]) -> list[str]:
     for known in (ROLES[role], _FALLBACKS.get(role, ())):
         if matches := [name for name in names if simplify(name) in known]:
-            return sorted(matches, key=lambda name: -known.index(simplify(name)))
+            return sorted(matches, key=lambda name: known.index(simplify(name)))
     return []
 
 
@@ -136,13 +137,20 @@ def _shape(found: Mapping[str, list[str]], given: Mapping[str, str], names: Sequ
             f"data.columns asks for both the {asked_for[0]} and the {asked_for[1]} shape. Keep one."
         )
     half = [role for role in ("instruction", "output") if found.get(role)]
+    simple = set(map(simplify, names))
     for shape in asked_for or _SHAPES:
         # Text beside half of a question and its answer is more likely the other half.
-        doubtful = shape == "text" and half and not asked_for
+        doubtful = shape == "text" and not asked_for and (half or simple & _BESIDE_A_TASK)
         if all(found.get(role) for role in _SHAPES[shape][0]) and not doubtful:
             return shape
+    if "role" in simple and not half:
+        raise UnknownShape(
+            f"each row is one turn (the columns are: {_listed(names)}). Put each chat's turns in "
+            'one row, as {"messages": [turn, turn, …]}.'
+        )
     taken = [name for role in half for name in found[role]]
-    spare = iter([name for name in names if name not in taken])
+    others = [name for name in names if name not in taken]
+    spare = iter(sorted(others, key=lambda name: simplify(name) in ("id", "index", "")))
     missing = [role for role in ("instruction", "output") if role not in half]
     overrides = " ".join(_override(role, next(spare, "COLUMN")) for role in missing)
     text = _override("text", (found.get("text") or ["COLUMN"])[0])

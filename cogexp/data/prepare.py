@@ -1,6 +1,7 @@
 """From the data config to tokenized training, held-out and test parts."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from cogexp.data import bundled
 from cogexp.data.examples import Data, Split
 from cogexp.data.held_out import choose_held_out
 from cogexp.data.records import Records, read_records
-from cogexp.data.rows import Request, whole_request
+from cogexp.data.rows import whole_request
 from cogexp.data.summary import counted, reading_lines, warn_of
 from cogexp.data.templates import amend_template
 from cogexp.data.tokens import TokenCounts, no_split, tokenize
@@ -64,10 +65,8 @@ def training_texts(cfg: DataConfig, store: Store) -> tuple[Iterable[str], str]:
 
 def _read_parts(cfg: DataConfig, store: Store) -> dict[str, Records]:
     def other(path: str, split: str, required: bool) -> Records:
-        same = path == cfg.path
-        return read_records(
-            path, Request(cfg, split, required, cfg.subset if same else None), store
-        )
+        request = replace(whole_request(path, cfg), split=split, split_is_required=required)
+        return read_records(path, request, store)
 
     everything = read_records(cfg.path, whole_request(cfg.path, cfg), store)
     parts = {TRAINING: everything}

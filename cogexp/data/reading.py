@@ -7,14 +7,16 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, islice, product
 from typing import Any
 
+from cogexp.config.data import DataConfig
 from cogexp.data.columns import Layout, UnknownShape, recognise
 from cogexp.data.examples import Record
-from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Request, Row
+from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Request, Row, whole_request
 from cogexp.data.shapes import to_record
-from cogexp.data.sources import Source
+from cogexp.data.sources import Source, find_sources
+from cogexp.data.tool_lists import read_tool_list
 from cogexp.data.values import as_text, is_blank
 from cogexp.errors import DataError
 
@@ -71,12 +73,20 @@ def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest())
 
 
+def read_path(cfg: DataConfig) -> Iterator[Record]:
+    """The records of `cfg.path`, with no tokenizer, no store and nothing printed."""
+    request = whole_request(cfg.path, cfg)
+    items = read_items(cfg.path, find_sources(cfg.path, request), request, ReadCounts())
+    return (item.record for item in items)
+
+
 def read_items(
     path: str, sources: Sequence[Source], request: Request, counts: ReadCounts
 ) -> Iterator[Item]:
     """Every usable row of `sources`. `counts` is complete once they have all been taken."""
+    tools = read_tool_list(request.cfg.tools) if request.cfg.tools else []
     for source in sources:
-        yield from _read_source(source, request, counts)
+        yield from _read_source(source, tools, request, counts)
     counts.notes = request.notes
     if not counts.rows:
         if counts.bad.count:
@@ -84,17 +94,19 @@ def read_items(
         raise DataError(f"{path} is empty: it has no rows of data. Fetch or save it again.")
 
 
-def _read_source(source: Source, request: Request, counts: ReadCounts) -> Iterator[Item]:
+def _read_source(
+    source: Source, tools: list[Record], request: Request, counts: ReadCounts
+) -> Iterator[Item]:
     rows = _without_blanks(source.rows(), counts)
     # A bad row is reported at once, where reading on for the shape might take long.
     first = list(_until_bad(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE), request))
-    layouts = _Layouts(first, request.cfg.columns, source.path)
+    layouts = _Layouts(first, request, source.path)
     for row in chain(first, rows):
         try:
             if isinstance(row.cells, BadRow):
                 raise row.cells
             layout = layouts.of(row.cells)
-            item = _item(row, layout, source.name)
+            item = _item(row, _record(row.cells, row.continues, layout, tools), source.name)
         except BadRow as error:
             if not request.cfg.skip_bad_rows:
                 raise error.at(f"{source.path}, {row.where}") from error
@@ -126,10 +138,18 @@ def _until_bad(rows: Iterable[Row], request: Request) -> Iterator[Row]:
             return
 
 
-def _item(row: Row, layout: Layout, name: str) -> Item:
-    assert not isinstance(row.cells, BadRow)
-    # Inside a document, even a passage of blank lines is kept.
-    record = {"text": as_text(row.cells["text"])} if row.continues else to_record(row.cells, layout)
+def _record(
+    cells: Mapping[str, Any], continues: bool, layout: Layout, tools: list[Record]
+) -> Record:
+    if continues:  # inside a document, even a passage of blank lines is kept
+        return {"text": as_text(cells["text"])}
+    record = to_record(cells, layout)
+    if tools and "messages" in record:
+        record.setdefault("tools", tools)
+    return record
+
+
+def _item(row: Row, record: Record, name: str) -> Item:
     text = _ENCODE(record)
     if len(text) > MAX_ROW_CHARACTERS:
         raise BadRow(TOO_LARGE, "Split it")
@@ -160,15 +180,16 @@ def _count(item: Item, shape: str, counts: ReadCounts) -> None:
 class _Layouts:
     """Each row's layout. Rows of a JSON file may differ, but one that lacks a key is just bad."""
 
-    def __init__(self, first: Sequence[Row], chosen: Mapping[str, str], path: str) -> None:
-        self._chosen, self._path = chosen, path
+    def __init__(self, first: Sequence[Row], request: Request, path: str) -> None:
+        self._chosen, self._path = request.cfg.columns, path
         self._for_names = lru_cache(maxsize=1024)(self._choose)
-        seen = Counter(tuple(row.cells) for row in first if not isinstance(row.cells, BadRow))
         self._usual: Layout | None = None
+        seen = Counter(tuple(row.cells) for row in first if not isinstance(row.cells, BadRow))
+        mappings = [self._chosen, {}] if request.may_have_other_columns else [self._chosen]
         failures = []
-        for names, _ in seen.most_common():
+        for chosen, (names, _) in product(mappings, seen.most_common()):
             try:
-                self._usual = recognise(names, chosen)
+                self._usual, self._chosen = recognise(names, chosen), chosen
                 return
             except UnknownShape as error:
                 failures.append(error)

@@ -18,8 +18,9 @@ from cogexp.data.reading import ReadCounts, Tally, read_items
 from cogexp.data.rows import Request
 from cogexp.data.sources import Source, find_sources
 from cogexp.data.stored import MappedRows, TableWriter, stream_rows
+from cogexp.data.tool_lists import read_tool_list
 from cogexp.files import read_json, write_json
-from cogexp.store import Entry, Store
+from cogexp.store import Entry, Store, fingerprint
 
 VERSION = 1
 _SCHEMA = pa.schema({"record": pa.binary(), "source": pa.string()})
@@ -83,7 +84,8 @@ def read_records(path: str, request: Request, store: Store) -> Records:
         "sources": [[source.name, source.content_key()] for source in sources],
         "notes": list(request.notes),  # on files that were left out
         "part": [request.split, request.split_is_required, request.subset],
-        "columns": cfg.columns,
+        "columns": [cfg.columns, bool(cfg.columns) and request.may_have_other_columns],
+        "tools": cfg.tools and fingerprint(json.dumps(read_tool_list(cfg.tools))),
         "encoding": cfg.encoding,
         "skip_bad_rows": cfg.skip_bad_rows,
     }

@@ -39,11 +39,12 @@ class Request:
     split: str
     split_is_required: bool  # false where a source without splits may be read whole
     subset: str | None = None
+    may_have_other_columns: bool = False  # than `data.columns` names for `data.path`
     notes: list[str] = field(default_factory=list)
 
 
 def whole_request(path: str, cfg: DataConfig) -> Request:
     """For a path's training data. `data.split` and `data.subset` speak of `data.path` alone."""
     if path != cfg.path:
-        return Request(cfg, "train", split_is_required=False)
+        return Request(cfg, "train", split_is_required=False, may_have_other_columns=True)
     return Request(cfg, cfg.split, cfg.split != "train", cfg.subset)

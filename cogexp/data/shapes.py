@@ -1,10 +1,10 @@
 """Turning a row of any known shape into a record: plain text, or a chat in OpenAI's shape."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cogexp.data.chats import check_chat, read_tools, read_turns
-from cogexp.data.columns import Layout, cell
+from cogexp.data.columns import Layout, cell, simplify
 from cogexp.data.examples import Record
 from cogexp.data.rows import BadRow
 from cogexp.data.values import as_text, is_blank, structured
@@ -22,15 +22,26 @@ def to_record(cells: Mapping[str, Any], layout: Layout) -> Record:
             raise BadRow(f'"{column}" is {state}', "Fill it in")
         return value
 
+    def listed(role: str, read: Callable[[Any], list[Record]]) -> list[Record]:
+        if (value := optional(role)) is None:
+            return []
+        try:
+            return read(structured(value, layout.columns[role]))
+        except BadRow as error:
+            remedy = f"{error.remedy}, ignore the column with +data.columns.{role}=''"
+            raise BadRow(str(error), remedy) from error
+
     if layout.shape == "text":
         return {"text": as_text(required("text"))}
     if layout.shape == "chat":
         name = layout.columns["messages"]
         messages = read_turns(structured(required("messages"), name), name)
     else:
-        question = optional("instruction") if optional("input") else required("instruction")
+        # Alpaca-style files may ask in `input` alone. A context alone asks nothing.
+        input_can_ask = optional("input") and simplify(layout.columns["input"]) == "input"
+        question = optional("instruction") if input_can_ask else required("instruction")
         messages = [
-            *_history(optional("history")),
+            *listed("history", _history),
             *_question(question, optional("input")),
             *_answer(required("output")),
         ]
@@ -38,7 +49,7 @@ def to_record(cells: Mapping[str, Any], layout: Layout) -> Record:
     if system is not None and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(system)})
     check_chat(messages)
-    tools = read_tools(structured(optional("tools"), layout.columns.get("tools", "")))
+    tools = listed("tools", read_tools)
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 
@@ -69,9 +80,8 @@ def _answer(output: Any) -> list[Record]:
     return [{"role": "assistant", "content": as_text(output)}]
 
 
-def _history(value: Any) -> list[Record]:
+def _history(pairs: Any) -> list[Record]:
     """Earlier turns, as LLaMA-Factory's [question, answer] pairs or as a chat."""
-    pairs = structured(value, "history") or []
     if _is_chat(pairs):
         return read_turns(pairs, "history")
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):

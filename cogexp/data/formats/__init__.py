@@ -76,7 +76,7 @@ def _text_reader(file: TextFile, request: Request) -> Iterator[Row]:
             f"{file.path} is an HTML page, such as an error or login page, not the data. "
             "Download the raw file again."
         )
-    if suffix in PROSE_SUFFIXES:
+    if suffix in PROSE_SUFFIXES or not file.head.strip():
         return plain.read(file)
     if suffix in JSON_SUFFIXES or json_files.starts_with_a_row(file.head):
         return json_files.read(file, request)

@@ -58,14 +58,14 @@ def _encoding(path: Path, request: Request) -> str:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if request.cfg.encoding:
-        return request.cfg.encoding
     even, odd = head[0::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 8 and max(even, odd) > 10 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
-    if even + odd > len(head) / 10 or len(re.findall(rb"[\0-\x08]", head)) > 8 + len(head) / 50:
-        raise DataError(f"{path} is not a text file, a workbook or Parquet. Save it as one.")
     block = _first_block_outside_utf8(path)
+    if block is not None and request.cfg.encoding:
+        return request.cfg.encoding
+    if len(re.findall(rb"[\0-\x08]", head)) > 8 + len(head) / 50:
+        raise DataError(f"{path} is not a text file, a workbook or Parquet. Save it as one.")
     if block is None or _is_damaged_utf8(block):
         return "utf-8"
     runs = [len(run) for run in _LETTER_RUN.findall(block)]

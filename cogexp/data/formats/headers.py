@@ -18,9 +18,13 @@ def header_score(cells: Cells, request: Request) -> int:
 def find_header(rows: Sequence[Cells], request: Request) -> int:
     """The first row with most known names. Without any, the first that is as wide as the table."""
 
+    widths = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
+
     def rank(index: int) -> tuple[int, int]:
-        cells = rows[index]
-        return header_score(cells, request), min(sum(bool(cell.strip()) for cell in cells), 2)
+        score = header_score(rows[index], request)
+        if score == 1 and index and widths[index - 1] >= max(widths[index], 2):
+            score = 0  # inside a table, a cell that says "A" or "text" is data
+        return score, min(widths[index], 2)
 
     return max(range(len(rows)), key=rank, default=0)
 

@@ -22,15 +22,17 @@ def starts_with_a_row(head: str) -> bool:
 
 def read(file: TextFile, request: Request) -> Iterator[Row]:
     with file.open() as stream:
-        if _has_a_row_a_line(file.head):
+        if _has_a_row_a_line(file):
             yield from _lines(stream)
         else:
             yield from _Values(stream, str(file.path)).rows(request)
 
 
-def _has_a_row_a_line(head: str) -> bool:
+def _has_a_row_a_line(file: TextFile) -> bool:
     """Only then can reading go on after a broken row."""
-    lines = [line for line in head.split("\n") if line.strip()][:5]
+    lines = [line for line in file.head.split("\n") if line.strip()][:5]
+    if len(lines) == 1 and lines[0].startswith("{"):  # the first row may be longer than the head
+        return ".jsonl" in file.path.name.lower()
 
     def is_row(line: str) -> bool:
         try:
@@ -60,7 +62,8 @@ def _lines(stream: TextIO) -> Iterator[Row]:
 
 
 def _is_turn(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+    pairs = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    return isinstance(value, dict) and any(pair <= value.keys() for pair in pairs)
 
 
 def _row(where: str, value: Any) -> Row:
@@ -88,7 +91,8 @@ def _rows_inside(whole: dict[str, Any], request: Request) -> list[Any] | None:
             return tables[0]
         if len(objects) == len(values) and all(count_known(v, request.cfg.columns) for v in values):
             return objects or None
-    if len(lists) == len(values) and len(set(map(len, lists))) == 1 and not _is_turn(lists[0][0]):
+    columns = [value for value in lists if not isinstance(value[0], dict)]
+    if len(columns) == len(values) and len(set(map(len, columns))) == 1:
         return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
     numbered = objects and all(key.isdigit() for key in objects[0])
     if numbered and len(objects) == len(values):
@@ -129,7 +133,7 @@ class _Values:
                 )
             count += 1
             where, value = f"item {count} (line {self._line})", self._value()
-            if _is_turn(value) and len(turns) == count - 1 and len(value) <= 4:
+            if _is_turn(value) and len(turns) == count - 1:
                 turns.append(value)  # the array is one chat
             else:
                 yield from (_row(f"item {n}", turn) for n, turn in enumerate(turns, 1))

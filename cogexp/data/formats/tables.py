@@ -21,6 +21,7 @@ from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Request, Row
 from cogexp.errors import DataError
 
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # for one column, where a comma is text whether it is quoted or not
 # In prose, a line such as "question, answer" further down than this is a coincidence.
 _HEADER_WITHIN_LINES_OF_TEXT = 5
 
@@ -61,7 +62,7 @@ def read(file: TextFile, request: Request) -> Iterator[Row]:
     if not first:
         return
     index = find_header(first, request)
-    above = [cells for cells in first[:index] if not "".join(cells).startswith("sep=")]
+    above = [cells for cells in first[:index] if not "".join(cells).startswith(("sep=", "```"))]
     note_title(above, request, file.path.name)
     with file.open() as stream:
         body = islice(_rows(stream, dialect, str(file.path)), index + 1, None)
@@ -70,19 +71,16 @@ def read(file: TextFile, request: Request) -> Iterator[Row]:
 
 
 def _dialect(head: str, request: Request) -> _Dialect:
-    def rank(dialect: _Dialect) -> tuple[int, int]:
-        rows = dialect.first_rows(head)
+    def attempt(separator: str) -> tuple[tuple[int, int], str, Cells]:
+        rows = _Dialect(separator).first_rows(head)
         header = rows[find_header(rows, request)] if rows else []
-        score = header_score(header, request)
-        if score and len(header) == 1:
-            return score, 0
-        return score, sum(len(cells) == len(header) > 1 for cells in rows)
+        as_wide = sum(len(cells) == len(header) > 1 for cells in rows)
+        return (header_score(header, request), as_wide), separator, header
 
-    dialect = max(map(_Dialect, _SEPARATORS), key=rank)
-    rows = dialect.first_rows(head)
-    header = rows[find_header(rows, request)] if rows else []
-    padded = any(re.match(r" +\S", name) for name in header[1:])
-    return replace(dialect, padded=padded)
+    _, separator, header = max(map(attempt, _SEPARATORS), key=lambda outcome: outcome[0])
+    if len(header) == 1:
+        return _Dialect(_NO_SEPARATOR)
+    return _Dialect(separator, padded=any(re.match(r" +\S", name) for name in header[1:]))
 
 
 def _quotes_are_text(file: TextFile, dialect: _Dialect) -> bool:
@@ -114,7 +112,8 @@ def _rows(stream: TextIO, dialect: _Dialect, name: str) -> Iterator[tuple[str, C
             continue
         if cells is None:
             return
-        yield where, cells
+        if cells != ["```"]:  # the end of a table that was copied from Markdown
+            yield where, cells
 
 
 def _bad_quote(error: csv.Error, ran_on: bool) -> BadRow:

@@ -1,0 +1,80 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from cogexp.cli import main
+from tests.conftest import ROOT
+from tests.data.samples import chat
+
+TABLE = "Question;Answer;Notes\nWho?;007;x\nWho?;007;y\nRed?;\x1b[31mé;z\n"
+
+
+def test_it_shows_the_shape_the_counts_and_examples(save, capsys):
+    assert main(["preview", save("a.csv", TABLE)]) == 0
+    out, err = capsys.readouterr()
+    assert "a.csv: 3 rows read, 1 duplicate" in err
+    assert 'instruction from "Question", output from "Answer"; not used: Notes' in err
+    assert "a.csv, row 2\nuser       Who?\nassistant  007\n" in out
+    assert "\\x1b[31mé" in out
+    assert "\x1b" not in out
+
+
+def test_json_is_a_record_a_line_and_loads_no_heavy_library(save):
+    code = (
+        "import sys; from cogexp.cli import main; main(sys.argv[1:]); "
+        "assert not {'torch', 'transformers', 'datasets'} & set(sys.modules)"
+    )
+    command = [sys.executable, "-c", code, "preview", save("a.csv", TABLE), "--json"]
+    out = subprocess.run(command, capture_output=True, check=True, cwd=ROOT).stdout
+    expected = [chat("Who?", "007"), chat("Who?", "007"), chat("Red?", "\x1b[31mé")]
+    assert [json.loads(line) for line in out.splitlines()] == expected
+
+
+def test_a_late_bad_row_leaves_no_output_that_looks_whole(save, capsys):
+    assert main(["preview", save("a.csv", TABLE + "Why?;;\n"), "--json"]) == 1
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert 'row 5: "Answer" is empty' in err
+
+
+def test_the_overrides_that_messages_name_work_here_too(save, capsys):
+    path = save("a.csv", "Frage,Lösung\na,b\nc,\n")
+    overrides = ["+data.columns.instruction=Frage", "+data.columns.output='lösung'"]
+    assert main(["preview", path, *overrides, "data.skip_bad_rows=true", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == chat("a", "b")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.max_lenght=5", "Did you mean data.max_length?"),
+        ("data.max_length=many", "could not be converted"),
+        ("data.max_length=1", "must be at least 2"),
+        ("data.subset=[", "data.subset=["),
+        ("b.csv", "quote a glob"),
+    ],
+)
+def test_a_wrong_override_gets_one_line(override, message, save, capsys):
+    assert main(["preview", save("a.csv", TABLE), override]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_with_a_model_the_trained_tokens_are_marked(save, tokenizer, tmp_path, capsys, monkeypatch):
+    tokenizer.save_pretrained(tmp_path / "model")
+    command = ["preview", save("a.csv", TABLE), "--model", str(tmp_path / "model")]
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    assert main(command) == 0
+    out = capsys.readouterr().out
+    assert "<|im_start|>assistant\n⟦007<|im_end|>⟧" in out
+    histogram = out.split("tokens  examples\n")[1].splitlines()
+    assert sum(int(line.split()[1]) for line in histogram) == 3
+
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert main(command) == 0
+    out = capsys.readouterr().out
+    assert "assistant\n\x1b[32m007<|im_end|>\x1b[0m" in out
+    assert "\x1b[31m" not in out

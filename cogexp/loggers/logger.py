@@ -92,5 +92,5 @@ class Logger:
 def warn_of_outage(service: str, error: Exception) -> None:
     console.warn(
         f"{service} failed, so its record of this run may be incomplete. The run goes on, and "
-        f"its folder holds every figure. Cause: {first_line(error)[:240]}"
+        f"its folder holds every figure. Cause: {first_line(error)[:400]}"
     )

@@ -115,7 +115,7 @@ class MlflowBackend:
 
     def image(self, name: str, png: bytes) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, f"{_key(name).replace('/', '-')}.png")
+            path = Path(folder, f"{Path(_key(name)).name}.png")
             path.write_bytes(png)
             self._client.log_artifact(self._id, str(path), "charts")
 

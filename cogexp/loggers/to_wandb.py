@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class WandbBackend:
 
         self._wandb = wandb
         self._folder = run.folder
+        self._url: str | None = None
         run.folder.mkdir(parents=True, exist_ok=True)
         try:
             self._run = self._start(cfg, run, self._mode(cfg))
@@ -113,9 +115,16 @@ class WandbBackend:
         try:
             self._run.finish(exit_code=int(failed))
         except TimeoutError as error:
+            WandbBackend.unreachable = True
             raise TimeoutError(
                 f"the upload did not end in time. To complete it: {_sync_command([_word(folder)])}"
             ) from error
+        except Exception:
+            # wandb's helper process has died. Until it is let go, every later job would fail too.
+            # Letting go of it raises the same error, which is reported once, below.
+            with suppress(Exception, SystemExit):
+                self._wandb.teardown()
+            raise
 
     def whereabouts(self) -> str | None:
         lines = [f"wandb: {self._url}" if self._url else None, sync_hint(self._folder)]

@@ -164,6 +164,8 @@ def _cautions(ranking: Ranking, pick: Row, rows: Sequence[Row]) -> Iterator[str]
             f"The budget leaves out {overall.name}, {console.size(overall.scores.bytes)}, "
             f"which has {metric.show(ranking.value(overall))}."
         )
+    if pick.run.result.train is not None and not pick.run.result.train.steps:
+        yield "The model was not trained, so this only chooses a level."
     if ranking.gain_shown is False and ranking.untrained is not None:
         yield (
             f"Its gain over the untrained model's {metric.show(ranking.value(ranking.untrained))} "

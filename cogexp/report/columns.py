@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from cogexp import console
+from cogexp.report.rows import untrained_scores
 from cogexp.report.seeds import SeedGroup, Spread
 from cogexp.report.settings import short_names, show
-from cogexp.results import QuantResult
+from cogexp.results import QuantResult, RunResult
 
 
 @dataclass(frozen=True)
 class Column:
-    key: str  # the field of QuantResult
+    key: str  # the field of QuantResult, or a dotted path from it
     title: str
     write: Callable[[Any], str]
     meaning: str
 
     def cell(self, scores: QuantResult) -> str:
-        value = getattr(scores, self.key)
+        value = reduce(lambda part, name: part and getattr(part, name), self.key.split("."), scores)
         return "" if value is None or (self.key == "bytes" and not value) else self.write(value)
 
 
@@ -38,12 +40,24 @@ COLUMNS = [
     Column("tokens_per_s", "tokens/s", _number(".0f"), "Speed in llama.cpp when it was scored."),
     Column("valid_json", "valid JSON", _SHARE, "Replies that parse as JSON."),
     Column("tool_accuracy", "right calls", _SHARE, "Tool calls that are exactly right."),
+    Column("tool_accuracy_lenient", "any format", _SHARE, "Right calls, in whatever format."),
+    Column("tool_accuracy_grammar", "with grammar", _SHARE, "Right calls under a grammar."),
+    Column("text.perplexity", "text ppl", _number(".3f"), "Perplexity on gguf_eval.text."),
+    Column("text.kld", "text KL", _number(".5f"), "KL divergence on gguf_eval.text."),
 ]
 
 
 def measured(scores: Sequence[QuantResult], without: Sequence[str] = ()) -> list[Column]:
+    """The columns that have something to say."""
+    if all(quant.tool_accuracy_lenient in (None, quant.tool_accuracy) for quant in scores):
+        without = [*without, "tool_accuracy_lenient"]
     kept = (column for column in COLUMNS if column.key not in without)
     return [column for column in kept if any(map(column.cell, scores))]
+
+
+def with_untrained(result: RunResult) -> list[QuantResult]:
+    """A run's files, after the untrained model where that was scored."""
+    return [*filter(None, [untrained_scores(result)]), *result.quants]
 
 
 def seed_table(groups: Sequence[SeedGroup]) -> tuple[list[str], list[list[str]], int]:

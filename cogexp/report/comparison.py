@@ -75,13 +75,19 @@ def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
         )
         record: dict[str, Any] = {}
         for key, value in {**values.pop("settings"), **flatten(values)}.items():
-            if key.endswith("_interval"):
-                stem = key.removesuffix("_interval")
-                record[f"{stem}_low"], record[f"{stem}_high"] = value or (None, None)
+            if key.endswith(("_interval", ".interval")) and key not in row.settings:
+                stem = key.removesuffix("interval")
+                record[f"{stem}low"], record[f"{stem}high"] = value or (None, None)
             else:
                 record[key] = str(value) if isinstance(value, list) else value
         records.append(record)
     columns = list(dict.fromkeys(key for record in records for key in record))
+    # A part that one row lacks, such as `text`, is spelt out field by field in the others.
+    columns = [
+        key
+        for key in columns
+        if not any(other.startswith(f"{key}.") for other in columns) or key in rows[0].settings
+    ]
     return columns, [[record.get(key) for key in columns] for record in records]
 
 

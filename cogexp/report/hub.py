@@ -32,8 +32,12 @@ def check_hub(cfg: HubConfig) -> None:
 
 
 def push_run(folder: Path, cfg: HubConfig) -> str:
-    """Push a run folder's model and GGUF files in one commit. Returns the repository's address."""
+    """Push a run folder's model, adapter and GGUF files in one commit. Returns the address."""
     files = _model_files(folder / "model")
+    if (folder / "adapter").is_dir():
+        files |= {
+            f"adapter/{name}": path for name, path in _model_files(folder / "adapter").items()
+        }
     files |= {path.name: path for path in sorted((folder / "gguf").glob("*.gguf"))}
     return _push(files, cfg, load_run(folder), folder)
 

@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from cogexp.report.columns import fallback_note, measured
+from cogexp.report.columns import fallback_note, measured, with_untrained
 from cogexp.report.rows import level_name
 from cogexp.report.runs import Run
 from cogexp.report.settings import show
-from cogexp.results import UNTRAINED, QuantResult, RunResult
+from cogexp.results import RunResult
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
 _TRAINING_KEYS = ("optimizer.lr", "trainer.global_batch_size", "model.lora_rank", "seed")
@@ -45,9 +44,7 @@ def _base_model(config: dict[str, Any]) -> str | None:
 def _scores(result: RunResult) -> list[str]:
     if not result.quants:
         return []
-    scores = list(result.quants)
-    if result.untrained.eval_loss is not None or result.untrained.tool_accuracy is not None:
-        scores.insert(0, QuantResult(**{**asdict(result.untrained), "level": UNTRAINED}))
+    scores = with_untrained(result)
     columns = measured(scores, without=["tokens_per_s"])  # that describes our machine
     rows = [[level_name(quant), *(column.cell(quant) for column in columns)] for quant in scores]
     count = result.quants[0].examples

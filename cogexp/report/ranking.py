@@ -159,9 +159,11 @@ def _untrained_to_beat(ranking: Ranking, files: Sequence[Row]) -> Row | None:
 
 def _has_learned(ranking: Ranking, row: Row) -> bool:
     if ranking.untrained is None:
-        # It had no GGUF, as with random weights. Training measured it, on its own sample.
         train = row.run.result.train
-        if train is None or train.eval_loss is None or train.eval_loss_before is None:
+        if train is None or not train.steps:  # the user asks only which level to ship
+            return True
+        # It had no GGUF, as with random weights. Training measured it, on its own sample.
+        if train.eval_loss is None or train.eval_loss_before is None:
             return True
         return LOSS.beats(train.eval_loss, train.eval_loss_before)
     # Its reference must win too, or rounding noise alone could pass for learning.

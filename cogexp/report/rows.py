@@ -9,7 +9,7 @@ from typing import Any
 
 from cogexp.report.runs import Run
 from cogexp.report.settings import FILE_KEYS, Settings, label, of_training, order, varying_settings
-from cogexp.results import UNTRAINED, ExampleResult, QuantResult
+from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
 
 FILE, TRAINED = "file", "trained"
 
@@ -55,6 +55,12 @@ def level_name(scores: QuantResult) -> str:
     return scores.level + (f" {scores.method}" if scores.method not in (None, "plain") else "")
 
 
+def untrained_scores(result: RunResult) -> QuantResult | None:
+    if result.untrained.eval_loss is None and result.untrained.tool_accuracy is None:
+        return None
+    return QuantResult(**asdict(result.untrained), level=UNTRAINED)
+
+
 def build_rows(runs: Sequence[Run]) -> list[Row]:
     """Jobs that share a training repeat its reference and untrained scores. One copy is kept."""
     rows: dict[Any, Row] = {}
@@ -77,11 +83,9 @@ def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:
         seen = [examples[scores.level, scores.method, split] for split in ("eval", "test")]
         return Row(run, values, kind, scores, *seen)
 
-    untrained = result.untrained
-    if untrained.eval_loss is not None or untrained.tool_accuracy is not None:
-        scores = QuantResult(**{**asdict(untrained), "level": UNTRAINED})
+    if scores := untrained_scores(result):
         base = {key: value if _names_base(key) else None for key, value in settings.items()}
-        loss = untrained.eval_loss and round(untrained.eval_loss, 4)
+        loss = scores.eval_loss and round(scores.eval_loss, 4)
         yield (result.eval_data, repr(base), loss), row(UNTRAINED, scores, base)
     trained = {key: None if key.startswith(FILE_KEYS) else value for key, value in settings.items()}
     for quant in result.quants:

@@ -2,28 +2,33 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 from cogexp import console
 from cogexp.report.advice import Advice, near
-from cogexp.report.columns import causes, fallback_note, measured, seed_table
+from cogexp.report.columns import causes, fallback_note, measured, seed_table, with_untrained
 from cogexp.report.comparison import Comparison
 from cogexp.report.ranking import Ranking
 from cogexp.report.rows import TRAINED, Row, level_name
 from cogexp.report.settings import short_names, show
-from cogexp.results import UNTRAINED, QuantResult, RunResult
+from cogexp.results import QuantResult, RunResult
 
 _WIDTH = 100
 _LONGEST_REASON = 300
+_ONLY_ON_THE_PAGE = (
+    "perplexity",
+    "top1_agreement",
+    "valid_json",
+    "tool_accuracy_lenient",
+    "tool_accuracy_grammar",
+    "text.kld",
+)
 
 
 def levels_table(result: RunResult) -> str:
     """One run's files beside the untrained model. Empty where no file was scored."""
     if not result.quants:
         return ""
-    scores = list(result.quants)
-    if result.untrained.eval_loss is not None or result.untrained.tool_accuracy is not None:
-        scores.insert(0, QuantResult(**{**asdict(result.untrained), "level": UNTRAINED}))
+    scores = with_untrained(result)
     columns = measured(scores)
     rows = [[level_name(quant), *(column.cell(quant) for column in columns)] for quant in scores]
     table = console.table(["level", *(column.title for column in columns)], rows)
@@ -67,8 +72,7 @@ def comparison_text(comparison: Comparison) -> str:
 
 def _rows_table(comparison: Comparison) -> str:
     rows, several = comparison.rows, len(comparison.picks) > 1
-    brief = ("perplexity", "top1_agreement", "valid_json")  # the page has room for these
-    columns = measured([row.scores for row in rows], without=brief)
+    columns = measured([row.scores for row in rows], without=_ONLY_ON_THE_PAGE)
     words = [*["data"] * several, *short_names(comparison.keys).values(), "level"]
     cells = [
         [

@@ -1,0 +1,129 @@
+"""report.html in a real browser, and the CSV files beside it."""
+
+import csv
+import shutil
+
+import pytest
+
+from cogexp.config.pick import PickConfig
+from cogexp.report.summary import summarize, write_run_report
+from cogexp.results import read_result, write_result
+from tests.report.made_up import calls, usual_scores, write_failed, write_run, write_sweep
+
+SCRIPT = "</pre></svg><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
+FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " \t=1+1"]
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    replies = {("Q4_K_M", "3"): SCRIPT, ("Q4_0", "20"): "a\x00b\ud800"}
+    replies |= {("Q2_K", str(at)): text for at, text in enumerate(FORMULAS)}
+    folder = tmp_path_factory.mktemp("sweep")
+    write_sweep(folder, usual_scores(), untrained=calls(120), replies=replies)
+    write_failed(folder / "12", {"optimizer.lr": 0.1, "gguf_eval.quant": "Q4_0"}, SCRIPT)
+    summarize([folder], folder, PickConfig())
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("chromium is not on PATH")
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report, and afterwards holds that it fetched, ran and complained of nothing."""
+    page = browser.new_context(offline=True).new_page()
+    complaints, requests, opened = [], [], []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("request", lambda request: requests.append(request.url))
+
+    def open_report(folder):
+        opened.append((folder / "report.html").as_uri())
+        page.goto(opened[-1])
+        assert page.locator("script, img").count() == 0
+        return page
+
+    yield open_report
+    assert (complaints, requests, page.evaluate("window.ran")) == ([], opened, None)
+    page.close()
+
+
+def test_a_sweeps_report_has_the_pick_first_and_keeps_replies_as_text(sweep, visit):
+    page = visit(sweep)
+    assert page.locator("h2").all_inner_texts()[:6] == [
+        "Q4_K_M (lr=1e-4)",
+        "Tool accuracy by setting and level",
+        "Quality against size",
+        "Loss curves",
+        "All results",
+        "Replies that quantization changed",
+    ]
+    assert page.locator(".path").inner_text() == str(sweep / "5" / "gguf" / "Q4_K_M.gguf")
+    cells = page.locator("#heat_map text").all_text_contents()
+    assert sum(cell.endswith("%") for cell in cells) == 15
+    assert {"96.9%", "failed", "lr=3e-5", "Q2_K"} <= set(cells)
+    assert page.locator("#results tbody tr").count() == 17
+    assert page.locator("tr.bad .reason").inner_text() == SCRIPT
+    assert page.locator("details[open] pre").last.inner_text() == SCRIPT
+    assert "1 of 128 replies differ · 1 became wrong" in page.inner_text("details[open] summary")
+
+
+@pytest.mark.parametrize("width", [400, 1200])
+def test_the_page_is_no_wider_than_the_window(sweep, visit, width):
+    page = visit(sweep)
+    page.set_viewport_size({"width": width, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_settings_stay_text_in_charts_and_tables(tmp_path, visit):
+    names = ["<script>ran=1</script>", "$\\frac{$ 模型\x07"]
+    for at, name in enumerate(names):
+        write_run(tmp_path / str(at), {"F16": calls(at), "Q4_0": calls(9)}, {"data.subset": name})
+    summarize([tmp_path], tmp_path, PickConfig())
+    labels = visit(tmp_path).locator("#heat_map text").all_text_contents()
+    assert {f"subset={names[0]}", "subset=$\\frac{$ 模型\\x07"} <= set(labels)
+
+
+def test_one_runs_report_shows_the_doctors_findings_and_no_password(tmp_path, visit):
+    levels = {"F16": [1.0] * 128, "Q8_0": [1.0] * 128, "Q2_K": [14.0] * 128}
+    write_run(tmp_path, levels, defaults={"logger.tracking_uri": "http://me:secret@localhost"})
+    result = read_result(tmp_path)
+    result.quants[2].findings = [{"cause": "too_coarse", "evidence": SCRIPT, "remedy": "Use Q8_0."}]
+    write_result(tmp_path, result)
+    assert "File to ship" in write_run_report(tmp_path, PickConfig())
+    page = visit(tmp_path)
+    assert "too_coarse" in page.inner_text("#results")
+    assert SCRIPT in page.inner_text(".finding")
+    assert "Off the scale: Q2_K at 14.000" in page.inner_text("body")
+    assert "secret" not in page.content()
+
+
+def test_a_run_that_failed_before_training_has_a_report(tmp_path, visit):
+    write_run_report(write_failed(tmp_path, {}, "data.jsonl does not exist."), PickConfig())
+    assert "data.jsonl does not exist." in visit(tmp_path).inner_text(".pick")
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_csv_has_exact_figures(sweep):
+    rows = read_csv(sweep / "results.csv")
+    [pick] = [row for row in rows if row["verdict"] == "pick"]
+    assert len(rows) == 17
+    assert (float(pick["optimizer.lr"]), float(pick["tool_accuracy"])) == (1e-4, 124 / 128)
+    assert rows[-1]["error"] == SCRIPT
+
+
+def test_replies_that_look_like_formulas_stay_text_in_the_csv(sweep):
+    rows = read_csv(sweep / "examples.csv")
+    assert len(rows) == 16 * 128
+    replies = [row["reply"] for row in rows if row["level"] == "Q2_K"]
+    assert replies[: len(FORMULAS)] == [f"'{formula}" for formula in FORMULAS]

@@ -1,0 +1,230 @@
+"""The pick, from run folders to its verdicts and words."""
+
+import numpy as np
+import pytest
+
+from cogexp.config.pick import PickConfig
+from cogexp.report.charts.pareto import pareto_front
+from cogexp.report.comparison import as_json, compare
+from cogexp.report.runs import load_runs
+from cogexp.results import read_result, write_result
+from tests.report.made_up import (
+    calls,
+    usual_scores,
+    write_config,
+    write_failed,
+    write_run,
+    write_sweep,
+)
+
+
+def compared(folder, **pick):
+    return compare(load_runs([folder]), PickConfig(**pick))
+
+
+def picked(folder, **pick):
+    [found] = as_json(compared(folder, **pick))["picks"]
+    return found
+
+
+def notes(pick):
+    return " ".join(pick["notes"])
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    return write_sweep(tmp_path_factory.mktemp("sweep"), usual_scores(), untrained=calls(120))
+
+
+def test_the_smallest_file_within_the_tolerance_wins(sweep):
+    pick = picked(sweep)
+    assert (pick["status"], pick["metric"], pick["examples"]) == ("decided", "tool_accuracy", 128)
+    assert pick["file"]["settings"] == {"optimizer.lr": 1e-4}
+    assert pick["file"]["path"] == str(sweep / "5" / "gguf" / "Q4_K_M.gguf")
+    assert pick["file"]["gap"] == pytest.approx(1 / 128)
+    assert pick["notes"] == []
+
+
+def test_a_file_is_within_tolerance_exactly_when_its_interval_is(sweep):
+    rows = [row for row in compared(sweep).rows if row.gap_interval]
+    assert {row.verdict for row in rows} == {"pick", "within tolerance", "undecided", "worse"}
+    for row in rows:
+        low, high = row.gap_interval
+        assert low <= row.gap <= high
+        assert (row.verdict in ("pick", "within tolerance")) == (high <= 0.08)
+        assert (row.verdict == "worse") == (low > 0.08)
+
+
+def test_the_pareto_front_holds_the_files_that_nothing_smaller_matches(sweep):
+    [(ranking, _)] = compared(sweep).picks
+    levels = ["Q2_K", "Q4_0", "Q4_K_M", "Q8_0"]
+    assert [row.name for row in pareto_front(ranking)] == [f"{n} (lr=1e-4)" for n in levels]
+
+
+def test_a_budget_changes_what_best_means_and_says_what_it_costs(sweep):
+    pick = picked(sweep, max_mb=100)
+    assert (pick["file"]["level"], pick["file"]["settings"]["optimizer.lr"]) == ("Q4_0", 1e-4)
+    assert "budget leaves out" in notes(pick)
+    assert "97.7%" in notes(pick)
+
+
+def test_no_file_may_fit_the_budget(sweep):
+    pick = picked(sweep, max_mb=50)
+    assert pick["file"] is None
+    assert "88.0 MB" in pick["reason"]
+
+
+@pytest.mark.parametrize("wrong", [0, 1])
+def test_thin_data_gives_the_safest_file_even_if_a_small_one_scores_higher(tmp_path, wrong):
+    write_run(tmp_path, {"F16": calls(wrong, 10), "Q8_0": calls(0, 10), "Q2_K": calls(0, 10)})
+    pick = picked(tmp_path)
+    assert (pick["status"], pick["file"]["level"]) == ("undecided", "F16")
+
+
+def test_the_number_of_examples_asked_for_is_what_settles_it(tmp_path):
+    def with_examples(count):
+        levels = {"F16": calls(0, count), "Q4_0": calls(0, count)}
+        return picked(write_run(tmp_path / str(count), levels))
+
+    more = with_examples(10)["more_examples"]
+    assert 10 + more in (36, 37)  # 0.92 ** 36 is 0.0497
+    assert with_examples(10 + more)["file"]["level"] == "Q4_0"
+    assert with_examples(10 + more - 1)["status"] == "undecided"
+
+
+def test_a_smaller_file_that_may_do_is_named_beside_a_decided_pick(tmp_path):
+    levels = {"F16": calls(0), "Q8_0": calls(0), "Q4_0": calls(7)}
+    pick = picked(write_run(tmp_path, levels, defaults={"gguf_eval.max_examples": 128}))
+    assert (pick["status"], pick["file"]["level"]) == ("decided", "Q8_0")
+    assert "Q4_0" in notes(pick)
+    assert "gguf_eval.max_examples" in notes(pick)
+
+
+def test_the_reference_is_a_decided_pick_only_when_the_rest_are_ruled_out(tmp_path):
+    clear = picked(write_run(tmp_path / "a", {"F16": calls(0), "Q2_K": calls(60)}))
+    close = picked(write_run(tmp_path / "b", {"F16": calls(0), "Q2_K": calls(13)}))
+    assert (clear["status"], close["status"]) == ("decided", "undecided")
+    assert "too far behind" in close["reason"]
+
+
+def test_no_number_of_examples_settles_a_file_right_at_the_tolerance(tmp_path):
+    pick = picked(write_run(tmp_path, {"F16": calls(0, 100), "Q2_K": calls(8, 100)}))
+    assert pick["more_examples"] is None
+    assert "pick.accuracy_tolerance" in pick["reason"]
+
+
+def test_loss_breaks_ties_and_a_few_bytes_do_not(tmp_path):
+    for lr, loss, extra in [(1e-5, 0.3, 0), (1e-4, 0.2, 64), (1e-3, 0.4, 0)]:
+        levels, losses = {"F16": calls(0), "Q4_0": calls(0)}, {"F16": loss, "Q4_0": loss}
+        folder = write_run(tmp_path / str(lr), levels, {"optimizer.lr": lr}, losses=losses)
+        result = read_result(folder)
+        result.quants[1].bytes += extra
+        write_result(folder, result)
+    assert picked(tmp_path)["file"]["settings"] == {"optimizer.lr": 1e-4}
+
+
+def test_without_tool_calls_loss_decides(tmp_path):
+    base = np.random.default_rng(0).lognormal(size=128)
+    levels = {"F16": base, "Q4_K_M": base + 0.02, "Q2_K": base + 0.4}
+    pick = picked(write_run(tmp_path, levels, untrained=base + 1))
+    assert (pick["metric"], pick["file"]["level"]) == ("eval_loss", "Q4_K_M")
+    assert pick["file"]["gap"] == pytest.approx(0.02)
+
+
+def test_a_collapsed_file_is_not_ranked(tmp_path):
+    write_run(tmp_path, {"F16": [1.0] * 128, "Q8_0": [1.0] * 128, "Q2_K": [np.nan] * 128})
+    assert [row.verdict for row in compared(tmp_path).rows][1:] == ["pick", "not ranked"]
+
+
+def test_the_turns_of_one_chat_are_one_example(tmp_path):
+    ids = [f"{chat}{turn}" for chat in range(8) for turn in ["", *(f".{n}" for n in range(1, 16))]]
+    pick = picked(write_run(tmp_path, {"F16": calls(0), "Q4_0": calls(0)}, ids=ids))
+    assert (pick["examples"], pick["status"]) == (8, "undecided")
+
+
+@pytest.mark.parametrize(
+    ("levels", "untrained"),
+    [
+        ({"F16": calls(50), "Q4_0": calls(55)}, calls(40)),
+        ({"F16": calls(128), "Q4_0": calls(128)}, calls(128)),
+        ({"F16": calls(40), "Q4_0": calls(39)}, calls(40)),  # rounding luck is not learning
+        ({"F16": [2.5] * 20, "Q4_0": [2.6] * 20}, [2.4] * 20),
+    ],
+)
+def test_there_is_no_pick_when_nothing_beats_the_untrained_model(tmp_path, levels, untrained):
+    pick = picked(write_run(tmp_path, levels, untrained=untrained))
+    assert (pick["status"], pick["file"]) == ("none", None)
+    assert "untrained" in pick["reason"]
+
+
+def test_without_an_untrained_file_the_trainings_own_losses_say_whether_it_learned(tmp_path):
+    result = read_result(write_run(tmp_path, {"F16": [3.0] * 20}))
+    result.train.eval_loss = result.train.eval_loss_before + 1
+    write_result(tmp_path, result)
+    assert picked(tmp_path)["file"] is None
+
+
+def test_a_model_that_was_only_quantized_gets_a_pick(tmp_path):
+    result = read_result(write_run(tmp_path, {"F16": calls(9), "Q4_0": calls(9)}))
+    result.train.steps, result.train.eval_loss = 0, result.train.eval_loss_before
+    write_result(tmp_path, result)
+    pick = picked(tmp_path)
+    assert pick["file"]["level"] == "Q4_0"
+    assert "not trained" in notes(pick)
+
+
+def test_a_gain_within_noise_is_pointed_out(tmp_path):
+    write_run(tmp_path, {"F16": calls(40), "Q4_0": calls(40)}, untrained=calls(41))
+    assert "too small" in notes(picked(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("wrong", "count", "outcome"),
+    [(0, 128, "confirmed"), (0, 10, "inconclusive"), (60, 128, "contradicted")],
+)
+def test_the_test_data_judges_the_winner_and_never_chooses_it(tmp_path, wrong, count, outcome):
+    levels = {"F16": calls(0), "Q4_0": calls(0), "Q2_K": calls(60)}
+    test = {"F16": calls(0, count), "Q4_0": calls(wrong, count), "Q2_K": calls(0, count)}
+    pick = picked(write_run(tmp_path, levels, test=test))
+    assert pick["file"]["level"] == "Q4_0"
+    assert pick["test"] == {"score": 1 - wrong / count, "examples": count, "outcome": outcome}
+
+
+@pytest.mark.parametrize(("best", "words"), [(3e-5, "lowest"), (3e-4, "optimizer.lr=9e-4")])
+def test_a_best_rate_at_the_edge_is_said(tmp_path, best, words):
+    scores = {lr: dict.fromkeys(["F16", "Q4_0"], calls(30 * (lr != best))) for lr in usual_scores()}
+    assert words in notes(picked(write_sweep(tmp_path, scores)))
+
+
+def test_a_rate_that_diverged_closes_the_range(tmp_path):
+    scores = {lr: dict.fromkeys(["F16", "Q4_0"], calls(n)) for lr, n in [(1e-5, 30), (1e-4, 0)]}
+    assert "highest" in notes(picked(write_sweep(tmp_path, scores)))
+    write_failed(tmp_path / "9", {"optimizer.lr": 0.1}, "The loss is not finite at step 3.")
+    assert "highest" not in notes(picked(tmp_path))
+
+
+def test_a_pick_made_mid_sweep_says_so(tmp_path):
+    write_run(tmp_path / "0", {"F16": calls(0), "Q4_0": calls(0)})
+    write_config(tmp_path / "1", {"gguf_eval.quant": "Q2_K"})
+    assert "1 job has not finished" in notes(picked(tmp_path))
+
+
+@pytest.mark.parametrize("other", [{"data": "other"}, {"tokens": 31}])
+def test_other_data_or_another_tokenizer_is_ranked_apart(tmp_path, other):
+    for name, loss, options in [("a", 1.0, {}), ("b", 3.0, other)]:
+        levels = dict.fromkeys(["F16", "Q4_0"], [loss] * 128)
+        write_run(tmp_path / name, levels, {"model.name": name}, **options)
+    picks = as_json(compared(tmp_path))["picks"]
+    assert [pick["file"]["eval_loss"] for pick in picks] == [1.0, 3.0]
+    assert "on data B" in picks[1]["headline"]
+
+
+def test_accuracy_is_ranked_across_tokenizers_and_kl_plays_no_part(tmp_path):
+    for name, wrong, tokens, kld in [("a", 40, 20, 0.0001), ("b", 0, 31, 9.0)]:
+        levels = dict.fromkeys(["F16", "Q4_0"], calls(wrong))
+        result = read_result(
+            write_run(tmp_path / name, levels, {"model.name": name}, tokens=tokens)
+        )
+        result.quants[1].kld = kld
+        write_result(tmp_path / name, result)
+    assert picked(tmp_path)["file"]["settings"] == {"model.name": "b"}

@@ -14,7 +14,8 @@ _NEARBY_CHARACTERS = 32
 class Encoder:
     """Works on the tokenizer's Rust core, without the cost of its wrapper on each call."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, end_of_turn: str | None = None) -> None:
+        """Given `end_of_turn`, a turn that many prompts share is tokenized only once."""
         if getattr(tokenizer, "backend_tokenizer", None) is None:
             raise ModelError(
                 f"{type(tokenizer).__name__} is not a fast tokenizer. Use one with tokenizer.json."
@@ -24,16 +25,23 @@ class Encoder:
         self.core = tokenizer.backend_tokenizer
         self.core.no_truncation()
         self.core.no_padding()
-        self._nearby_ids = lru_cache(maxsize=64)(self._ids)
+        self._recent_ids = lru_cache(maxsize=256)(self._ids)
+        self._seam = end_of_turn if end_of_turn and _is_clean_cut(tokenizer, end_of_turn) else None
 
     def prompt(self, text: str) -> list[int]:
         """The ids that a server gives the model for this prompt."""
-        return with_bos(self._ids(text), self.bos)
+        if self._seam is None:
+            return with_bos(self._ids(text), self.bos)
+        first, *others = text.split(self._seam)
+        ids: list[int] = []
+        for piece in (first, *(self._seam + other for other in others)):
+            ids += self._recent_ids(piece)
+        return with_bos(ids, self.bos)
 
     def after(self, before: str, text: str) -> list[int]:
         """The ids of `text`, for a model that has already been given the ids of `before`."""
         nearby = before[-_NEARBY_CHARACTERS:]
-        start, ids = self._nearby_ids(nearby), self._ids(nearby + text)
+        start, ids = self._recent_ids(nearby), self._ids(nearby + text)
         if ids[: len(start)] == start:
             return ids[len(start) :]
         # A token spans the boundary. No model can write that one, since its first half is given.
@@ -52,6 +60,14 @@ class Encoder:
         if all(recipe[name] == step for name, step in steps.items()):
             return self.core
         return Tokenizer.from_str(json.dumps(recipe | steps))
+
+
+def _is_clean_cut(tokenizer: Any, marker: str) -> bool:
+    """Whether the text before this added token is tokenized the same with and without it."""
+    tokens = [token for token in tokenizer.added_tokens_decoder.values() if marker in token.content]
+    return [token.content for token in tokens] == [marker] and not any(
+        token.lstrip or token.single_word or token.normalized for token in tokens
+    )
 
 
 def _without_prefix(step: Any) -> Any:

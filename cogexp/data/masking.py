@@ -32,7 +32,7 @@ class ChatMasker:
 
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], max_length: int) -> None:
         self._finder = TurnFinder(tokenizer, template_kwargs)
-        self._encoder = Encoder(tokenizer)
+        self._encoder = Encoder(tokenizer, self._finder.end_of_turn)
         self._max_length = max_length
 
     def mask(self, record: Record) -> MaskedChat:

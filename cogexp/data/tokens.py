@@ -67,7 +67,8 @@ def tokenize(
         f"the {part} tokens",
     )
     saved = read_json(entry.path / "counts.json")
-    counts = TokenCounts(**{k: Tally(**v) if isinstance(v, dict) else v for k, v in saved.items()})
+    saved |= {name: Tally(**value) for name, value in saved.items() if isinstance(value, dict)}
+    counts = TokenCounts(**saved)
     split = Split(
         examples=MappedRows(entry.path / "tokens.arrow", range(counts.examples), _example),
         records=records.mapped(),

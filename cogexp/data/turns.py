@@ -36,8 +36,11 @@ class TurnFinder:
         added = [token.content for token in tokenizer.added_tokens_decoder.values()]
         markers = sorted((text for text in added if text.strip() and text in ending), key=len)
         end = re.search("|".join(map(re.escape, reversed(markers))), ending) if markers else None
+        self.end_of_turn = end[0] if end else None
         # A server stops at the end-of-turn token, so the model never writes what follows it.
         self._trailer = ending[end.end() :] if end else ending
+        if end and end[0] != tokenizer.eos_token:  # Cohere closes the reply, and then the turn
+            self._trailer = self._trailer.removeprefix(tokenizer.eos_token or "")
         # Where the template has no such token, only the end of the text can stop a reply.
         self._missing_end = "" if end else tokenizer.eos_token or ""
 

@@ -4,6 +4,7 @@ from functools import cache
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 from cogexp.data.masking import ChatMasker
 from cogexp.data.templates import amend_template, encode
@@ -225,3 +226,21 @@ def test_a_cut_keeps_the_start_and_says_what_length_is_needed(tokenizer):
 def test_a_huge_answer_is_cut_like_any_other(tokenizer):
     short, huge = (mask(tokenizer, chat("a", "b c " * n), 200).rows for n in (100, 1_000_000))
     assert huge == short
+
+
+def test_an_end_token_right_after_the_turns_closing_token_is_trained_too(tokenizer):
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.content + '<|endoftext|><|im_end|>\n' }}{% endfor %}"
+    )
+    rows = mask(tokenizer, chat("a", "b")).rows
+    assert trained_texts(tokenizer, rows) == ["b<|endoftext|><|im_end|>"]
+
+
+def test_an_end_token_that_swallows_spaces_gives_the_tokenizers_own_prompt(tokenizer):
+    tokenizer.add_tokens([AddedToken("<|im_end|>", lstrip=True, normalized=False, special=True)])
+    record = chat("a  ", "b")
+    (row,) = mask(tokenizer, record).rows
+    assert row.ids[: row.trained.index(1)] == tokenizer.apply_chat_template(
+        record["messages"][:1], add_generation_prompt=True, return_dict=False
+    )
+    assert "a<|im_end|>" in tokenizer.decode(row.ids)

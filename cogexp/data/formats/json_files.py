@@ -124,7 +124,8 @@ class _Values:
 
     def _items(self) -> Iterator[Row]:
         self._advance(self._position + 1)
-        count, turns = 0, []
+        count = 0
+        turns: list[Any] = []
         while (start := self._peek()) != "]":
             if not start:
                 raise DataError(

@@ -54,7 +54,7 @@ class WandbBackend:
             return "offline"
         return "online" if self._wandb.login(prompt=False, verify=False) else "offline"
 
-    def _start(self, cfg: LoggerConfig, run: RunInfo, mode: str) -> Any:
+    def _start(self, cfg: LoggerConfig, run: RunInfo, mode: Any) -> Any:
         uploads = cfg.upload_checkpoints or cfg.upload_gguf
         tags = [f"{key}:{value}" if value else key for key, value in cfg.tag_values.items()]
         return self._wandb.init(

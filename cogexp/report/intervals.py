@@ -3,8 +3,8 @@
 The usual intervals fail exactly where a pick needs them: ten examples on which two files agree
 give a normal or bootstrap interval of width zero. So the examples are joined by an imagined one,
 as bad as an example can be, and all get random flat-Dirichlet weights. The quantiles of that
-weighted mean are Gaffke's bound (Learned-Miller and Thomas, arXiv:1905.06208). With only
-losses and ties, it is the Clopper-Pearson bound.
+weighted mean are Gaffke's bound. Where a file only ever ties or loses a call, it is the
+Clopper-Pearson bound.
 """
 
 import math

@@ -1,6 +1,5 @@
 """The two measures that files are ranked on."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -75,7 +74,7 @@ class Metric:
 
 def _sum_by_chat(ids: Sequence[str], values: Sequence[float]) -> Values:
     """The turns of one chat ("17", "17.1") tend to fail together, so they are one example."""
-    chats = [re.sub(r"^(\d+)\.\d+$", r"\1", key) for key in ids]
+    chats = [key.partition(".")[0] for key in ids]
     return np.bincount(np.unique(chats, return_inverse=True)[1], values).astype(float)
 
 

@@ -80,8 +80,8 @@ def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:
         examples[example.level, example.method, example.split][example.id] = example
 
     def row(kind: str, scores: QuantResult, values: Settings) -> Row:
-        seen = [examples[scores.level, scores.method, split] for split in ("eval", "test")]
-        return Row(run, values, kind, scores, *seen)
+        held_out, test = (examples[scores.level, scores.method, part] for part in ("eval", "test"))
+        return Row(run, values, kind, scores, held_out, test)
 
     if scores := untrained_scores(result):
         base = {key: value if _names_base(key) else None for key, value in settings.items()}
@@ -96,7 +96,7 @@ def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:
     if result.status != "ok":
         yield run.folder, row(result.status, _not_made(run), settings)
     elif not result.quants:
-        scores = QuantResult(eval_loss=result.train and result.train.eval_loss)
+        scores = QuantResult(eval_loss=result.train.eval_loss if result.train else None)
         yield run.model, row(TRAINED, scores, trained)
 
 

@@ -83,7 +83,7 @@ def show(value: Any) -> str:
         if 0 < abs(value) < 0.01:
             digits, exponent = f"{value:.3e}".split("e")
             return f"{digits.rstrip('0').rstrip('.')}e{int(exponent)}"
-        return f"{value:.6g}"
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.10g}"
     return " ".join(str(value).split())
 
 

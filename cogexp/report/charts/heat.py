@@ -10,8 +10,6 @@ from cogexp.report.ranking import Ranking
 from cogexp.report.rows import Row
 from cogexp.report.seeds import SeedGroup, over_seeds
 
-_TALLEST = 24  # inches
-
 
 def heat_map(ranking: Ranking, rows: Sequence[Row]) -> Chart | None:
     """`rows` supplies the jobs that failed."""
@@ -43,10 +41,11 @@ def heat_map(ranking: Ranking, rows: Sequence[Row]) -> Chart | None:
     caption = "Darker is better."
     if ranking.pick is not None:
         caption += " The pick has a frame."
-    if any(len(group.rows) > 1 for group in groups):
+    if seeds := any(len(group.rows) > 1 for group in groups):
         caption += " Cells give the mean and standard deviation over seeds."
     title = f"{ranking.metric.title.capitalize()} by setting and level"
-    return Chart("heat_map", title, caption, min(0.5 + 0.5 * len(lines), _TALLEST), paint)
+    roomy = seeds or len(lines) <= 8 or any("\n" in fit(line) for line in lines)
+    return Chart("heat_map", title, caption, 0.5 + (0.5 if roomy else 0.26) * len(lines), paint)
 
 
 def _holes(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
@@ -73,12 +72,14 @@ def _paint_cell(
     from matplotlib import colormaps
     from matplotlib.patches import Rectangle
 
+    fill: Any
     fill, ink, text = "#f5f6f8", FAINT, trouble or ("no score" if group else "")
     if group and (spread := group.spread(ranking.metric.key)):
         depth = _depth(ranking, spread.mean)
         fill, ink = colormaps["Blues"](0.08 + 0.72 * depth), "white" if depth > 0.7 else INK
         text = write_spread(spread, ranking.metric.show).replace(" ±", "\n±")
     picked = group is not None and ranking.pick in group.rows
-    frame = {"edgecolor": ACCENT, "linewidth": 3, "zorder": 2, "clip_on": False} if picked else {}
-    axes.add_patch(Rectangle((x - 0.485, y - 0.46), 0.97, 0.92, facecolor=fill, **frame))
+    cell = axes.add_patch(Rectangle((x - 0.485, y - 0.46), 0.97, 0.92, facecolor=fill))
+    if picked:
+        cell.set(edgecolor=ACCENT, linewidth=3, zorder=2, clip_on=False)
     axes.text(x, y, text, ha="center", va="center", color=ink, weight="bold" if picked else None)

@@ -92,7 +92,7 @@ def _paint_front(axes: Any, ranking: Ranking, shown: Sequence[Row]) -> None:
 
 
 def _paint_frame(axes: Any, ranking: Ranking, shown: Sequence[Row]) -> None:
-    from matplotlib.ticker import PercentFormatter
+    from matplotlib.ticker import FuncFormatter
 
     metric, budget = ranking.metric, ranking.cfg.max_mb
     values = [ranking.value(row) for row in shown]
@@ -108,7 +108,9 @@ def _paint_frame(axes: Any, ranking: Ranking, shown: Sequence[Row]) -> None:
     axes.set_ylim(min(values) - margin, max(values) + margin)
     if metric.is_accuracy:
         axes.set_yticks([tick for tick in axes.get_yticks() if _within(tick, axes.get_ylim())])
-        axes.yaxis.set_major_formatter(PercentFormatter(1.0))
+        axes.yaxis.set_major_formatter(
+            FuncFormatter(lambda share, _: f"{round(100 * share, 2):g}%")
+        )
     axes.grid()
 
 

@@ -6,9 +6,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from cogexp.evaluate.dialects import DIALECTS, Schemas
+
 NAME_KEYS = ("tool", "name", "function")
 ARGUMENT_KEYS = ("args", "arguments", "parameters")
-_THOUGHTS = re.compile(r"\s*<think>.*?(</think>|\Z)", re.DOTALL)
+# Some templates open the thoughts themselves, in the prompt.
+_THOUGHTS = re.compile(r".*?</think>|\s*<think>.*", re.DOTALL)
 
 
 def _refuse_constant(word: str) -> NoReturn:
@@ -38,36 +41,55 @@ class CallFormat:
     closing: str = ""
     listed: bool = False  # the calls are one JSON list, instead of following each other
     padding: str = ""  # the white space that the template puts inside the tags
+    dialect: str = ""  # a key of DIALECTS, where the tags hold no JSON object
 
     def write(self, calls: Sequence[Call]) -> str:
+        """Always as JSON, which for a dialect only shows the calls to a reader."""
         objects = [{self.name_key: call.name, self.arguments_key: call.arguments} for call in calls]
         values: list[Any] = [objects] if self.listed else objects
         texts = [json.dumps(value, ensure_ascii=False) for value in values]
         pad = self.padding
         return "\n".join(f"{self.opening}{pad}{text}{pad}{self.closing}".strip() for text in texts)
 
-    def read_json(self, reply: str) -> list[Any]:
+    def read_json(self, reply: str, schemas: Schemas | None = None) -> list[Any]:
         """The JSON of each call in a reply, or nothing if it holds only text."""
         text = without_thoughts(reply).strip()
         if not (self.opening in text if self.opening else text.startswith(("{", "["))):
             return []
-        rest, values = text[text.index(self.opening) :], []
+        rest, values = text[text.index(self.opening) :], list[Any]()
         while rest:
-            if not rest.startswith(self.opening or ("{", "[")):
+            if not rest.startswith(self.opening or ("{", "[")) or (self.listed and values):
                 raise Malformed("text follows the call")
             rest = rest.removeprefix(self.opening).lstrip()
-            try:
-                value, end = _DECODER.raw_decode(rest)
-            except (ValueError, RecursionError) as error:
-                raise Malformed(f"not valid JSON: {getattr(error, 'msg', error)}") from error
+            found, end = (
+                self._read_dialect(rest, schemas or {}) if self.dialect else self._read(rest)
+            )
             rest = rest[end:].lstrip()
             if not rest.startswith(self.closing):
                 raise Malformed(f"{self.closing} does not follow the call")
             rest = rest.removeprefix(self.closing).lstrip()
-            if isinstance(value, list) != self.listed or (self.listed and values):
-                raise Malformed(f"the calls must {'' if self.listed else 'not '}be one JSON list")
-            values += value if self.listed else [value]
+            values += found
         return values
+
+    def _read(self, text: str) -> tuple[list[Any], int]:
+        """The calls at the start of `text`, and where they end."""
+        try:
+            value, end = _DECODER.raw_decode(text)
+        except (ValueError, RecursionError) as error:
+            raise Malformed(f"not valid JSON: {getattr(error, 'msg', error)}") from error
+        if isinstance(value, list) != self.listed:
+            raise Malformed(f"the calls must {'' if self.listed else 'not '}be one JSON list")
+        return value if self.listed else [value], end
+
+    def _read_dialect(self, text: str, schemas: Schemas) -> tuple[list[Any], int]:
+        body = text.partition(self.closing or self.opening)[0]
+        try:
+            pairs = DIALECTS[self.dialect][2](body.strip(), schemas)
+        except (ValueError, RecursionError) as error:
+            raise Malformed(f"the call cannot be read: {getattr(error, 'msg', error)}") from error
+        return [{self.name_key: name, self.arguments_key: given} for name, given in pairs], len(
+            body
+        )
 
     def as_call(self, value: Any) -> Call | None:
         if not isinstance(value, dict):

@@ -7,9 +7,8 @@ from typing import Any
 
 from cogexp.data.examples import Record
 from cogexp.evaluate.calls import Call, CallFormat, same_json, show
+from cogexp.evaluate.dialects import Schemas
 from cogexp.evaluate.formats import Message, written_calls
-
-Schemas = dict[str, dict[str, Any]]  # the JSON schema of each tool's arguments, by its name
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Case:
     schemas: Schemas = field(default_factory=dict)
     format: CallFormat | None = None  # None: the template's
     answer: str = ""  # the expected turn's text
+    thoughts: str = ""  # and its reasoning before that
     source: str = ""
 
 
@@ -102,7 +102,8 @@ def _case(
     elif not tools:
         calls = None
     expected = None if calls is None else [Expected(call) for call in calls]
-    return Case(name, messages[:turn], tools, expected, schemas, form, answer.get("content") or "")
+    texts = answer.get("content") or "", answer.get("reasoning_content") or ""
+    return Case(name, messages[:turn], tools, expected, schemas, form, *texts)
 
 
 def _call(item: dict[str, Any]) -> Call:

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from cogexp.evaluate.calls import ARGUMENT_KEYS, NAME_KEYS, Call, CallFormat, json_values
+from cogexp.evaluate.dialects import DIALECTS
 
 Message = dict[str, Any]
 # Takes messages, tools, and whether to add the generation prompt.
@@ -47,7 +49,7 @@ def written_calls(content: Any) -> tuple[list[Call], CallFormat] | None:
 def template_format(render: Render) -> CallFormat | None:
     """How a template writes a call, found by rendering one beside a plain answer.
 
-    None unless the name and the arguments are in one JSON object.
+    None unless it is one JSON object with the name and the arguments, or in a known dialect.
     """
     function = {"name": _NAME, "arguments": _ARGUMENTS}
     call = {"id": "probe0001", "type": "function", "function": function}
@@ -58,14 +60,25 @@ def template_format(render: Render) -> CallFormat | None:
 
     head, found, tail = rendered(content=_ANSWER).rpartition(_ANSWER)
     called = rendered(content="", tool_calls=[call])
-    if not found or not called.startswith(head.rstrip()):
-        return None
-    turn = called[len(head.rstrip()) :].rstrip().removesuffix(tail.strip())
-    for value, start, end in json_values(turn):
-        name_key = next((key for key in value if value[key] == _NAME), None)
-        arguments_key = next((key for key in value if value[key] == _ARGUMENTS), None)
-        if name_key and arguments_key:
-            return _around(turn[:start], turn[end:], name_key, arguments_key)
+    ending = tail.strip()
+    if found and called.startswith(head.rstrip()):
+        turn = called[len(head.rstrip()) :].rstrip().removesuffix(ending)
+        for value, start, end in json_values(turn):
+            name_key = next((key for key in value if value[key] == _NAME), None)
+            arguments_key = next((key for key in value if value[key] == _ARGUMENTS), None)
+            if name_key and arguments_key and _NAME not in turn[:start]:
+                return _around(turn[:start], turn[end:], name_key, arguments_key)
+    return _dialect(called.rstrip().removesuffix(ending))
+
+
+def _dialect(called: str) -> CallFormat | None:
+    """The one that reads the probe back from between the text's last tags."""
+    for name, (opening, closing, read) in DIALECTS.items():
+        _, found, body = called.rpartition(opening)
+        body = body.partition(closing)[0] if closing else body
+        with suppress(ValueError):  # it is in another dialect
+            if found and read(body.strip(), {}) == [(_NAME, _ARGUMENTS)]:
+                return CallFormat(opening=opening, closing=closing, dialect=name)
     return None
 
 

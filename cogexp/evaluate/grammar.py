@@ -9,7 +9,7 @@ import json
 from typing import Any
 
 from cogexp.evaluate.calls import CallFormat
-from cogexp.evaluate.cases import Schemas
+from cogexp.evaluate.dialects import Schemas
 
 _JSON = r"""
 gap ::= " "?

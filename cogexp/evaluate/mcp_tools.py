@@ -1,7 +1,6 @@
 """The tools of an MCP server, from a saved tools/list reply or from the server. None is run."""
 
 import asyncio
-import json
 import logging
 import os
 import shlex
@@ -11,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
+from cogexp.data.chats import read_tools
+from cogexp.data.tool_lists import read_tool_list
 from cogexp.errors import DataError, first_line
 from cogexp.libraries import import_extra
 
@@ -22,37 +23,14 @@ def mcp_tools(source: str) -> list[dict[str, Any]]:
     path = Path(source).expanduser()
     # A server's command may end in the name of its own JSON config.
     saved = source.endswith(".json") and (" " not in source or path.is_file())
-    listed = _saved(path) if saved else _live(source)
-    if not isinstance(listed, list) or not listed:
-        raise DataError(f"{source} lists no tools.")
-    return [_as_function(tool, source) for tool in listed]
-
-
-def _as_function(tool: Any, source: str) -> dict[str, Any]:
-    if not (
-        isinstance(tool, dict)
-        and isinstance(tool.get("name"), str)
-        and isinstance(tool.get("inputSchema"), dict)
-    ):
-        raise DataError(f'{source}: each tool needs a "name" and an "inputSchema", as in MCP.')
-    function = {
-        "name": tool["name"],
-        "description": tool.get("description") or "",
-        "parameters": tool["inputSchema"],
-    }
-    return {"type": "function", "function": function}
-
-
-def _saved(path: Path) -> Any:
-    """The whole JSON-RPC reply, its result, or the bare list."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise DataError(f"{path} is not a saved tools/list reply: {first_line(error)}") from error
-    for key in ("result", "tools"):
-        if isinstance(value, dict) and key in value:
-            value = value[key]
-    return value
+    if saved:
+        try:
+            return read_tool_list(source)
+        except DataError as error:  # it names the key that training has for such a file
+            raise DataError(str(error).removeprefix("data.tools=")) from error
+    if tools := read_tools(_live(source)):
+        return tools
+    raise DataError(f"The MCP server `{source}` has no tools.")
 
 
 @cache  # a run scores several files, and starts the server once

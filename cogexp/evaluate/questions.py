@@ -16,11 +16,10 @@ from cogexp.llama.jobs import Job, Reply
 from cogexp.results import ExampleResult
 
 SAMPLE_TOKENS = 48  # of a reply that is only shown
-_SPARE_TOKENS = 48  # beyond twice the expected call
+_SPARE_TOKENS = 48  # beyond twice the expected call, or four times in a wordy dialect
 _NO_CALL_TOKENS = 64
 UNREADABLE_FORMAT = (
-    "The chat template does not write a tool call as one JSON object with its name and "
-    "arguments, the only kind that cogexp reads, so calls are not judged."
+    "The chat template writes tool calls in a form that cogexp cannot read, so none are judged."
 )
 
 
@@ -94,7 +93,7 @@ def pose(
             raise DataError(f"{case.source or f'Case {case.id}'}: {error}.") from error
         form = None if case.expected is None else case.format or native
         question = _question(case, prompt, form, tokenizer, asking)
-        if form and asking.grammar and case.schemas:
+        if form and asking.grammar and case.schemas and not form.dialect:
             grammar = call_grammar(case.schemas, form, optional, several)
             question = replace(question, grammar=grammar)
         questions.append(question)
@@ -115,12 +114,14 @@ def _question(
     if form and case.expected:
         if case.format is None:
             expected = f"{expected}\n{form.write([item.call for item in case.expected])}".lstrip()
-        limit = 2 * len(encode(tokenizer, expected)) + _SPARE_TOKENS
+        limit = (4 if form.dialect else 2) * len(encode(tokenizer, expected)) + _SPARE_TOKENS
     elif form:
         limit = _NO_CALL_TOKENS
+    if form and case.thoughts:
+        limit += 2 * len(encode(tokenizer, case.thoughts))
     too_long = None
     if len(prompt) >= asking.context:
         too_long = f"the prompt has {len(prompt)} tokens, and the context holds {asking.context}"
     limit = min(asking.max_tokens or limit, asking.context - len(prompt))
-    may_give_up = form is not None and not form.opening and asking.max_tokens is None
+    may_give_up = form is not None and not (form.opening or case.thoughts or asking.max_tokens)
     return Question(case, prompt, form, expected, limit, may_give_up, too_long)

@@ -54,12 +54,13 @@ def score_files(files: Sequence[Path], reference: Path | None, settings: Setting
     with tempfile.TemporaryDirectory(prefix="cogexp-") as folder:
         for path in sorted(paths, key=lambda path: path != chosen):
             predictions = Path(folder) if path in compared else None
-            scored[path] = _score_or_fail(path, predictions, path == chosen, settings)
+            is_reference = path == chosen and predictions is not None
+            scored[path] = _score_or_fail(path, predictions, is_reference, settings)
             text = scored[path].result.text
             if path == chosen and text is None:
                 compared = set()
-            if compared and text and text.top1_agreement is None:
-                console.warn(f"{path} has other tokens or tensors, so it is not compared.")
+            if path in compared and text and text.top1_agreement is None:
+                console.warn(f"{path} has other tokens than the reference, so it is not compared.")
     return [scored[path] for path in paths]
 
 

@@ -12,7 +12,8 @@ from cogexp.data.rows import whole_request
 from cogexp.data.sources import find_sources
 from cogexp.errors import DataError, suggest
 from cogexp.evaluate.bfcl import is_bfcl, read_bfcl
-from cogexp.evaluate.cases import Case, Schemas, cases_of, schemas_of
+from cogexp.evaluate.cases import Case, cases_of, schemas_of
+from cogexp.evaluate.dialects import Schemas
 from cogexp.evaluate.mcp_tools import mcp_tools
 from cogexp.evaluate.verdicts import schema_fault
 

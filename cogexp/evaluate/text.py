@@ -17,7 +17,7 @@ Tokenize = Callable[[str], list[int]]
 def check_text(path: Path) -> None:
     if not path.is_file():
         raise DataError(f"{path}: there is no such text file.")
-    if not any(_blocks(path)):
+    if not sum(map(len, _blocks(path))):  # all of it, since any part may not be UTF-8
         raise DataError(f"{path} is empty.")
 
 

@@ -50,8 +50,10 @@ def _first_failure(
     case: Case, form: CallFormat, reply: str, ended: bool, found: list[Call]
 ) -> tuple[str, str] | None:
     cut = "" if ended else " (the reply was cut off)"
+    if not ended and "<think>" in reply and "</think>" not in reply:
+        return "valid_json", "the reply was cut off in its thoughts; raise the limit on its tokens"
     try:
-        values = form.read_json(reply)
+        values = form.read_json(reply, case.schemas)
     except Malformed as error:
         return "valid_json", f"{error}{cut}"
     if not values:

@@ -27,10 +27,13 @@ def weigh(path: Path) -> Weights:
     tensors = [tensor for shard in shards for tensor in shard.tensors]
     level = _level(shards[0].metadata.get("general.file_type"))
     block = 32 if level in _NARROW_LEVELS else _OTHER_BLOCKS.get(level, 256)
-    # llama.cpp picks the head's type by its width, so the head never has to fall back.
     names = {tensor.name for tensor in tensors}
     head = "output.weight" if "output.weight" in names else "token_embd.weight"
-    fallbacks = [item for item in tensors if item.name != head and _fell_back(item, block)]
+    fallbacks = [
+        tensor
+        for tensor in tensors
+        if _fell_back(tensor, _head_block(tensor, level, block) if tensor.name == head else block)
+    ]
     return Weights(
         level=level,
         bytes=sum(shard.size for shard in shards),
@@ -49,3 +52,10 @@ def _level(file_type: object) -> str:
 def _fell_back(tensor: TensorInfo, block: int) -> bool:
     # Norms, biases and position tables are never quantized, and stay in F32.
     return len(tensor.shape) > 1 and tensor.type_name != "F32" and tensor.shape[0] % block != 0
+
+
+def _head_block(head: TensorInfo, level: str, block: int) -> int:
+    """llama.cpp gives the head a K type if its rows fit the level's blocks, and otherwise Q8_0."""
+    if block == 1:
+        return 1
+    return 32 if level in ("Q8_0", "MXFP4_MOE") or head.shape[0] % block else 256

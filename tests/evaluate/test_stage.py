@@ -1,0 +1,197 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cogexp.config.data import DataConfig
+from cogexp.config.scoring import ScoringConfig
+from cogexp.data.prepare import prepare, prepare_file
+from cogexp.errors import ConfigError, DataError
+from cogexp.evaluate import stage
+from cogexp.evaluate.stage import check_scoring, score, scoring_key
+from cogexp.results import RunResult, read_result, write_result
+from cogexp.store import Store
+from tests.evaluate.pupil import CHATS, ORDERS, calls, chat, order, says, write_lines
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(tmp_path / "store")
+
+
+@pytest.fixture
+def split_of(pupil, store, tmp_path):
+    def make(records, **keys):
+        path = str(write_lines(tmp_path / "rows.jsonl", records))
+        return prepare_file(path, DataConfig(**keys), pupil.tokenizer, store)
+
+    return make
+
+
+@pytest.fixture
+def scores(pupil, store):
+    def run(split, file=pupil.f16, **keys):
+        return score(file, pupil.f16, split, pupil.tokenizer, {}, ScoringConfig(**keys), store)
+
+    return run
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    """The labels of the files that were given to llama.cpp."""
+    labels, measure = [], stage.measure
+    monkeypatch.setattr(
+        stage, "measure", lambda w, label: labels.append(label) or measure(w, label)
+    )
+    return labels
+
+
+def test_losses_are_those_of_transformers_on_the_trained_tokens(pupil, split_of, scores):
+    answers = ["The answer is this.", "Nobody would have known the capital of the country."]
+    rows = [
+        {"messages": [says(f"what is {n}?", "user"), says(answers[n % 2])] * (1 + n % 3)}
+        for n in range(7)
+    ]
+    split = split_of(rows)
+    result, lines = scores(split)
+    losses = []
+    for example in split.examples:
+        ids = torch.tensor(example.ids.tolist())
+        labels = ids.where(torch.tensor(example.trained), -100)
+        losses.append(pupil.model(ids[None], labels=labels[None]).loss.item())
+    counts = [int(example.trained.sum()) for example in split.examples]
+    assert [line.loss for line in lines] == pytest.approx(losses, rel=3e-3)
+    assert [(line.id, line.tokens) for line in lines] == [(str(n), counts[n]) for n in range(7)]
+    mean = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
+    assert result.eval_loss == pytest.approx(mean, rel=3e-3)
+    assert result.perplexity == pytest.approx(math.exp(result.eval_loss))
+    assert (result.kld, result.top1_agreement, result.tool_accuracy) == (0, 1, None)
+    assert [line.reply is not None for line in lines] == [True] * 4 + [False] * 3
+    assert (lines[1].prompt, lines[1].expected) == ("what is 1?", answers[1])
+    assert result.tokens_per_s > 0
+    assert result.bytes == pupil.f16.path.stat().st_size
+
+
+def test_calls_written_as_json_are_judged(split_of, scores):
+    result, lines = scores(split_of([*ORDERS, order("attack", "attack_unit", target_id=46)]))
+    assert [line.correct for line in lines] == [True, True, False]
+    assert lines[2].reply == '{"tool": "attack_unit", "args": {"target_id": 45}}'
+    assert lines[2].reason == 'attack_unit: "target_id" is 45, not 46'
+    assert (result.tool_accuracy, result.valid_json) == (pytest.approx(2 / 3), 1)
+
+
+def test_every_turn_of_a_chat_with_tools_is_judged_step_by_step(split_of, scores, tmp_path):
+    others = [
+        chat("go 7", says("No.")),
+        chat("hello", calls(("move", {"x": 7}))),
+        chat("tower", calls(("build", {"what": "wall"}))),
+        chat("go 7", calls(("build", {"what": "wall"}))),
+    ]
+    result, lines = scores(split_of(CHATS + others), grammar=True)
+    assert {line.id: line.failed_step for line in lines} == {
+        **dict.fromkeys(["0", "1", "1.1", "2", "3", "4"]),
+        "5": "rightly_no_call",
+        "6": "valid_json",
+        "7": "valid_schema",
+        "8": "right_tool",
+    }
+    assert [(line.id, line.prompt) for line in lines[1:3]] == [("1", "ok"), ("1.1", "farm")]
+    assert lines[2].loss is None
+    steps = {name: (round(x.share * x.count), x.count) for name, x in result.tool_steps.items()}
+    assert steps == {
+        "valid_json": (6, 7),
+        "known_tool": (6, 7),
+        "valid_schema": (5, 7),
+        "right_tool": (4, 7),
+        "right_arguments": (4, 7),
+        "rightly_no_call": (2, 3),
+    }
+    assert (result.tool_accuracy, result.tool_cases) == (0.6, 10)
+    assert [line.correct_grammar for line in lines[:5]] == [True] * 5
+    assert "tower" in lines[8].reply
+    assert "tower" not in lines[8].grammar_reply
+    write_result(tmp_path, RunResult(quants=[result]))
+    assert read_result(tmp_path).quants == [result]
+
+
+def test_a_turn_that_max_length_cut_off_is_still_judged(split_of, scores):
+    whole = len(split_of([CHATS[1]]).examples[0].ids)
+    _, lines = scores(split_of([CHATS[1]], max_length=whole - 16))
+    assert [(line.id, line.correct) for line in lines] == [("0", True), ("0.2", True)]
+
+
+def test_the_reference_is_scored_once_and_only_what_matters_scores_anew(
+    pupil, split_of, scores, measured
+):
+    split = split_of(CHATS)
+    result, lines = scores(split, pupil.q4)
+    assert 0 < result.kld < 0.1
+    assert {(x.level, x.method) for x in [result, *lines]} == {("Q4_0", "plain")}
+    assert scores(split)[0].kld == 0
+    assert scores(split, pupil.q4, threads=2) == (result, lines)
+    assert measured == ["F16", "Q4_0"]
+    sample, few = scores(split, max_examples=2)
+    assert (measured[2:], sample.examples) == (["F16"], 2)
+    assert {line.id for line in few} < {line.id for line in lines}
+    keys = {scoring_key(split, ScoringConfig(max_examples=n)) for n in (2, 5, 128)}
+    assert len(keys) == 2
+
+
+def test_a_collapsed_file_gives_a_result(split_of, scores, collapsed, story):
+    result, lines = scores(split_of(CHATS), collapsed, text=str(story), text_chunks=1, grammar=True)
+    assert (result.eval_loss, result.kld, result.text.perplexity) == (None, None, None)
+    assert (result.tool_accuracy, result.top1_agreement) == (0, 0)
+    assert {line.reason for line in lines} == {"the model's logits are not numbers"}
+
+
+def test_plain_text_is_scored_and_continued(split_of, scores, story):
+    split = split_of([{"text": story.read_text()}], max_length=128)
+    result, lines = scores(split, max_examples=6)
+    assert result.examples == len(lines) == 6
+    assert [line.reply is not None for line in lines] == [True] * 4 + [False] * 2
+    assert lines[0].prompt + lines[0].expected in story.read_text()
+
+
+def test_a_suite_and_a_text_are_scored_without_any_held_out_data(
+    pupil, scores, store, story, tmp_path
+):
+    path = str(write_lines(tmp_path / "cases.jsonl", CHATS))
+    empty = prepare(DataConfig(path=path, eval_fraction=0), pupil.tokenizer, store).eval
+    assert scores(empty)[1] == []
+    result, lines = scores(empty, pupil.q4, tools=path, text=str(story), text_chunks=2)
+    assert (result.eval_loss, result.tool_cases, result.text.tokens) == (None, 6, 510)
+    assert result.text.kld > 0
+    assert [line.id for line in lines[:3]] == ["tools:1.1", "tools:2.1", "tools:2.2"]
+
+
+def test_a_suite_replaces_the_held_out_calls_and_is_part_of_the_key(split_of, scores, tmp_path):
+    split, path = split_of(ORDERS), tmp_path / "cases.jsonl"
+    cfg = ScoringConfig(tools=str(write_lines(path, CHATS[:1])))
+    key = scoring_key(split, cfg)
+    result, lines = scores(split, tools=cfg.tools)
+    assert [line.correct for line in lines] == [None, None, True]
+    assert result.examples == 2
+    write_lines(path, [chat("go 7", calls(("move", {"x": 8})))])
+    assert scores(split, tools=cfg.tools)[0].tool_accuracy == 0
+    assert key != scoring_key(split, cfg) != scoring_key(split, replace(cfg, tools=None))
+
+
+def test_bad_settings_are_found_before_training(tmp_path):
+    with pytest.raises(ConfigError, match="gpu_layers=all must be auto"):
+        ScoringConfig(gpu_layers="all")
+    with pytest.raises(ConfigError, match=r"gguf_eval\.tools"):
+        check_scoring(ScoringConfig(mcp="tools.json"))
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "latin.txt").write_bytes(b"a " * 100_000 + b"caf\xe9")
+    (tmp_path / "plain.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}))
+    for key, name, message in [
+        ("text", "absent.txt", "no such text"),
+        ("text", "empty.txt", "is empty"),
+        ("text", "latin.txt", "not UTF-8"),
+        ("tools", "absent.jsonl", "no such file"),
+        ("tools", "plain.jsonl", "no tool cases"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            check_scoring(ScoringConfig(**{key: str(tmp_path / name)}))

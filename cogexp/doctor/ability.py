@@ -37,7 +37,7 @@ def calls_tools(patient: Patient) -> Finding | None:
     if reply.stop == probe.NO_ROOM:
         outcome = f"does not fit its context of {patient.facts.context} tokens"
     evidence = (
-        f"The file is sound, but the model gets {right} of {len(ORDERS)} tool calls right. "
+        f"No fault shows in the file, but the model gets {right} of {len(ORDERS)} tool calls right. "
         f"{quote(order)} {outcome}."
     )
     talk = Talk(chat.questions, patient.replies)

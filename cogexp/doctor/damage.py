@@ -122,7 +122,7 @@ def _level_that_holds(patient: Patient, own_level_too: bool) -> str:
     own, top = main_bits(patient.shards), main_bits(patient.sound_shards)
     if top < _UNQUANTIZED_BITS:
         return "Use the reference. With an unquantized one, the levels between are tried too."
-    target, failed = patient.scratch / "level.gguf", []
+    target, failed = patient.scratch / "level.gguf", list[str]()
     subject = probe.Subject(target, patient.runtime)
     for level, width in _LADDER.items():
         if width < own or (width == own and not own_level_too):

@@ -80,7 +80,10 @@ class Diagnosis:
 
 def quote(text: str, longest: int = 60) -> str:
     """A model's or a file's text, on one line, with its control characters spelled out."""
-    return repr(text[:longest]) + ("…" if len(text) > longest else "")
+    kept = text[:longest]
+    while len(repr(kept)) > longest + 2:
+        kept = kept[:-1]
+    return repr(kept) + ("…" if kept != text else "")
 
 
 def some(items: Sequence[str], most: int = 4) -> str:

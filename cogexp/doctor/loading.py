@@ -1,10 +1,11 @@
 """Faults that keep llama.cpp from loading a file or decoding with it."""
 
+import math
 import re
 from dataclasses import replace
 
 from cogexp.doctor.differences import describe, model_changes, tokenizer_changes
-from cogexp.doctor.findings import Cause, Changes, Finding, quote, some
+from cogexp.doctor.findings import Cause, Finding, quote, some
 from cogexp.doctor.patient import Patient, StepFailed
 from cogexp.doctor.samples import TEXT
 from cogexp.doctor.structure import GET_AGAIN
@@ -53,7 +54,8 @@ def loads(patient: Patient) -> Finding | None:
         patient.observe("loads", "no")
         if isinstance(error, LoadError):
             cause, remedy = next(row[1:] for row in _REFUSALS if re.search(row[0], error.reason))
-            finding = Finding(cause, f"{llama_version()} refuses it: {error.reason}", remedy)
+            reason = re.sub(r" +", " ", error.reason.removeprefix("error loading model: "))
+            finding = Finding(cause, f"{llama_version()} refuses it: {reason}.", remedy)
         else:
             finding = Finding(Cause.CRASH, str(error), _CONVERT)
         return _cure_from_reference(patient, finding) or finding
@@ -67,7 +69,7 @@ def _cure_from_reference(patient: Patient, finding: Finding) -> Finding | None:
         return None
     tokenizer = tokenizer_changes(patient.header, sound)
     changes = model_changes(patient.header, sound) | tokenizer
-    trials: list[Changes] = [{key: value} for key, value in changes.items()][:_KEYS_TRIED_ALONE]
+    trials = [{key: value} for key, value in changes.items()][:_KEYS_TRIED_ALONE]
     for trial in trials + ([changes] if len(changes) > 1 else []):
         if patient.attempt("loading it with other metadata", probe.load, patient.changed(trial)):
             cause = Cause.METADATA_MISMATCH
@@ -81,11 +83,7 @@ def _cure_from_reference(patient: Patient, finding: Finding) -> Finding | None:
 
 
 def finite_tensors(patient: Patient) -> Finding | None:
-    bad = []
-    for shard in patient.shards:
-        places = [(tensor.type, tensor.offset, tensor.size) for tensor in shard.tensors]
-        valid = patient.run("checking the tensors", probe.validate, shard.path, places)
-        bad += [quote(t.name) for t, good in zip(shard.tensors, valid, strict=True) if not good]
+    bad = list(map(quote, patient.facts.not_finite))
     patient.observe("tensors", f"{len(bad)} not finite" if bad else "all finite")
     if not bad:
         return None
@@ -123,7 +121,14 @@ def decodes(patient: Patient) -> Finding | None:
             f"{key} is {stated}."
         )
         finding = replace(finding, evidence=evidence)
-        return _raise_context(patient, finding, key) if too_small else finding
+        if too_small:
+            return _raise_context(patient, finding, key)
+        if needed > stated:
+            remedy = f"Shorten the request: the model was trained on {stated} tokens at most."
+            return replace(
+                finding, remedy=f"{remedy} {finding.remedy.removesuffix(GET_AGAIN)}".strip()
+            )
+        return finding
     patient.observe("request", f"{needed} tokens decoded")
     return None
 
@@ -135,7 +140,9 @@ def _raise_context(patient: Patient, finding: Finding, key: str) -> Finding:
     repair = {key: longer if longer > patient.facts.context else Runtime.context}
     arguments = (TEXT, (), Sampling())
     reading = patient.attempt("reading on", probe.read, patient.changed(repair), *arguments)
-    if reading is None or not reading.loss <= patient.reading.loss + 0.5:
+    # A small model's loss swings too much from one passage to the next to be held to its own.
+    limit = patient.reading.loss + 0.5 if patient.is_large else math.log(patient.facts.vocabulary)
+    if reading is None or not reading.loss <= limit:
         return finding
     remedy = (
         f"{finding.remedy} With {key} set to {repair[key]}, its loss on a longer text is "

@@ -44,7 +44,8 @@ def garbled(patient: Patient) -> Finding | None:
     if patient.is_large:
         broken = not reading.bits_per_byte <= _GARBLED
     else:  # a small model may know another kind of text, so a high loss alone shows nothing
-        broken = not reading.loss <= 0.97 * guessing and all(map(defect, reading.continuations))
+        limit = (0.8 if talk and not talk.real else 0.97) * guessing
+        broken = not reading.loss <= limit and all(map(defect, reading.continuations))
     symptom = (
         f"Its loss on a plain English text is {reading.loss:.2f}, or {reading.bits_per_byte:.2f} "
         f"bits a byte (guessing gives a loss of {guessing:.2f}), and it continues "
@@ -65,7 +66,7 @@ def garbled(patient: Patient) -> Finding | None:
             "--reference with the original model would prove it, and find a level that holds up.",
             likely=True,
         )
-    if not broken or _all_empty(patient):
+    if not broken or (_all_empty(patient) and _is_silent(patient)):
         return None
     return Finding(Cause.GARBLED_OUTPUT, symptom, _LIKE_REFERENCE if compared else _SETTLE)
 
@@ -89,11 +90,14 @@ def _talk(patient: Patient) -> Talk | None:
     return Talk(patient.chat.questions, patient.replies) if patient.chat else None
 
 
+def _is_silent(patient: Patient) -> bool:
+    return all(defect(reply) == EMPTY for reply in patient.reading.continuations)
+
+
 def _all_empty(patient: Patient) -> bool:
     if patient.chat:
         return all(defect(reply) == EMPTY for reply in patient.replies)
     # A small model may well take an unknown opening for a whole text.
-    silent = all(defect(reply) == EMPTY for reply in patient.reading.continuations)
-    return silent and (
+    return _is_silent(patient) and (
         patient.is_large or patient.reading.loss > math.log(patient.facts.vocabulary)
     )

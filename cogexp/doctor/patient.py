@@ -146,7 +146,11 @@ class Patient:
 
     @cached_property
     def facts(self) -> probe.Facts:
-        return self.run("loading the file", probe.load, context=256)
+        files = [
+            (shard.path, [(t.name, t.type, t.offset, t.size) for t in shard.tensors])
+            for shard in self.shards
+        ]
+        return self.run("loading the file", probe.load, files, context=256)
 
     @cached_property
     def reading(self) -> probe.Reading:

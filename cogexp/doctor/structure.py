@@ -120,7 +120,7 @@ def _types(header: Header) -> Finding | None:
 
 def _layout(header: Header) -> Finding | None:
     """llama.cpp wants whole blocks in each row, and each tensor right after the one before."""
-    offset, names = header.data_start, set()
+    offset, names = header.data_start, set[str]()
     for tensor in header.tensors:
         if tensor.type not in TENSOR_TYPES:
             return None

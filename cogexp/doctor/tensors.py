@@ -55,7 +55,7 @@ def relative_error(
     found, wanted = _values(*ours), _values(*theirs)
     if found is None or wanted is None:
         return None
-    return float(np.linalg.norm(found - wanted) / max(np.linalg.norm(wanted), 1e-12))
+    return float(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) + 1e-12))
 
 
 def blank(shards: Sequence[Header]) -> list[str]:

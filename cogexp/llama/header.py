@@ -10,7 +10,7 @@ import mmap
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -222,20 +222,21 @@ class _Parser:
             metadata=metadata,
             kinds=kinds,
             spans=spans,
-            tensors=[TensorInfo(*entry, data_start + offset) for *entry, offset in entries],
+            tensors=[replace(entry, offset=data_start + entry.offset) for entry in entries],
             table=(table_start, self.at),
             alignment=alignment,
             data_start=data_start,
         )
 
-    def tensor(self, index: int) -> tuple[Any, ...]:
+    def tensor(self, index: int) -> TensorInfo:
+        """With its offset from the start of the data, which is not known yet."""
         name = self.text(f"the name of tensor {index + 1}", _MAX_NAME_BYTES)
         what = f"tensor {name!r}"
         dimensions = self.count(f"the rank of {what}", _MAX_DIMENSIONS, "I")
         shape = tuple(self.number("Q", what) for _ in range(dimensions))
         if math.prod(max(side, 1) for side in shape) > _MAX_ELEMENTS:
             raise self.damaged(f"it gives the shape of {what} as {list(shape)}")
-        return name, shape, self.number("I", what), self.number("Q", what)
+        return TensorInfo(name, shape, self.number("I", what), self.number("Q", what))
 
     def value(self, kind: int, what: str) -> Any:
         if kind in SCALARS:

@@ -4,7 +4,6 @@ They only measure: what a measurement means is decided in cogexp/doctor/.
 """
 
 import ctypes
-import mmap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from cogexp.llama.runtime import Runtime, Sampling
 if TYPE_CHECKING:
     from cogexp.llama.model import Model
 
+Place = tuple[str, int, int, int]  # a tensor's name, type, offset and size
 NO_ROOM = "no room"  # a Reply's `stop`, where the prompt alone fills the context
 
 _TEMPLATE_BYTES = 1 << 29
@@ -48,6 +48,7 @@ class Facts:
     eos_text: str
     adds_bos: bool
     ends: dict[int, str]  # every token at which generation stops
+    not_finite: list[str]
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def _open(subject: Subject) -> "Model":
     return Model(subject.path, subject.runtime, subject.overrides)
 
 
-def load(subject: Subject) -> Facts:
+def load(subject: Subject, files: Sequence[tuple[Path, Sequence[Place]]] = ()) -> Facts:
+    """The tensors listed in `files` are also searched for NaN and infinity."""
     with _open(subject) as model:
         return Facts(
             vocabulary=model.size,
@@ -80,18 +82,19 @@ def load(subject: Subject) -> Facts:
             eos_text="" if model.eos is None else model.detokenize([model.eos]),
             adds_bos=model.adds_bos,
             ends={token: model.detokenize([token]) for token in model.end_tokens},
+            not_finite=[name for file in files for name in _not_finite(*file)],
         )
 
 
-def validate(_: Subject, path: Path, tensors: Sequence[tuple[int, int, int]]) -> list[bool]:
-    """For each (type, offset, size), whether ggml finds all values and block scales finite."""
+def _not_finite(path: Path, tensors: Sequence[Place]) -> list[str]:
+    """ggml's own check, which knows where each type keeps its scales."""
     from cogexp.llama.library import lib
 
     check = lib.llama_cpp._lib.ggml_validate_row_data  # the bindings do not declare it
     check.argtypes, check.restype = [ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t], ctypes.c_bool
-    with path.open("rb") as file:
-        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    return [bool(check(kind, data.ctypes.data + offset, size)) for kind, offset, size in tensors]
+    data = np.memmap(path, np.uint8, "r")
+    start = data.ctypes.data
+    return [name for name, kind, offset, size in tensors if not check(kind, start + offset, size)]
 
 
 def split(subject: Subject, texts: Sequence[str]) -> list[list[tuple[int, str]]]:

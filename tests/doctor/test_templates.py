@@ -1,0 +1,70 @@
+import pytest
+
+from cogexp.doctor import patient
+from cogexp.doctor.examine import examine
+from cogexp.doctor.formats import FORMATS
+from cogexp.doctor.replies import Talk, defect
+from cogexp.doctor.samples import QUESTIONS
+from cogexp.llama import probe
+from cogexp.llama.child import run_in_child
+from cogexp.llama.jobs import Reply
+from cogexp.llama.template import TemplateError, render_chat
+from tests.doctor.faults import TEMPLATE, edit
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
+def test_the_template_that_is_written_is_the_format_that_was_tried(form):
+    turns = [{"role": "user", "content": "Why {}?"}, {"role": "assistant", "content": "So."}]
+    prompt = form.prompt("Why {}?", "</s>")
+    assert render_chat(form.template(), turns[:1], eos_token="</s>") == prompt
+    whole = render_chat(form.template(), turns, None, False, eos_token="</s>")
+    assert whole == f"{prompt}So.{form.closing('</s>')}"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ cycler.__init__.__globals__.os.mkdir('FOLDER') }}",
+        "{{ 'a' * 1500000000 }}",
+        "{{ 'a' * 100000 }}",
+    ],
+)
+def test_a_template_reaches_no_files_and_little_memory(template, tmp_path):
+    template = template.replace("FOLDER", str(tmp_path / "made"))
+    with pytest.raises(TemplateError, match=r"unsafe|MemoryError|writes 100,000 characters"):
+        run_in_child(probe.render, template, [("", "Hello")], {}, timeout=60)
+    assert not (tmp_path / "made").exists()
+
+
+def test_a_template_that_never_ends(talker, broken, monkeypatch):
+    monkeypatch.setattr(patient, "_TEMPLATE_SECONDS", 1)
+    loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    [finding] = examine(edit(talker, broken, {TEMPLATE: loops})).findings
+    assert finding.cause == "wrong_chat_template" and "was stopped" in finding.evidence
+    assert "ChatML" in finding.remedy
+
+
+def reply(text, stop="end"):
+    return Reply([hash(word) for word in text.split()], text, stop)
+
+
+def test_a_model_that_answers_everything_with_one_call_convinces():
+    call = reply('{"tool": "get_game_state", "args": {}}')
+    assert Talk([""] * len(QUESTIONS), [call] * len(QUESTIONS)).convinces
+    assert not Talk([""] * len(QUESTIONS), [reply("thou art the")] * len(QUESTIONS)).convinces
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (" \n", "empty"),
+        ("What is it? What is that?", "repeats"),
+        ("Paris. [INST] And Rome", "markers"),
+        ("\ufffd\ufffd\x01a", "not text"),
+        ("it is so and " * 6, "loop"),
+        ("<think> The user asks: What is it? Let me work that out step by step, from", None),
+    ],
+)
+def test_defects_of_a_reply(text, words):
+    found = defect(reply(text, "length"), "[INST] What is it? [/INST]", "What is it?")
+    assert found is None if words is None else words in found

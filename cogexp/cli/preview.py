@@ -30,12 +30,16 @@ _BAR_WIDTH = 40
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="file, folder, glob or hub id, as data.path")
-    parser.add_argument(
+    overrides = parser.add_argument(
         "overrides",
-        nargs="*",
+        nargs="+",
+        default=[],
         metavar="data.KEY=VALUE",
         help="as in training, such as +data.columns.output=reply or data.max_length=512",
     )
+    # With nargs="*", argparse would refuse overrides that come after an option.
+    overrides.required = False
+    parser.usage = "%(prog)s FILE [data.KEY=VALUE ...] [options]"
     parser.add_argument("--model", metavar="NAME", help="show the tokens as this model gets them")
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="to show (default 3)")
     parser.add_argument("--full", action="store_true", help="do not shorten long texts")

@@ -83,7 +83,7 @@ def read_records(path: str, request: Request, store: Store) -> Records:
         "version": VERSION,
         "sources": [[source.name, source.content_key()] for source in sources],
         "notes": list(request.notes),  # on files that were left out
-        "part": [request.split, request.split_is_required, request.subset],
+        "part": [request.split, request.split_is_required, request.subset, cfg.eval_split],
         "columns": [cfg.columns, bool(cfg.columns) and request.may_have_other_columns],
         "tools": cfg.tools and fingerprint(json.dumps(read_tool_list(cfg.tools))),
         "encoding": cfg.encoding,

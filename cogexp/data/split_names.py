@@ -15,9 +15,11 @@ _USUAL = {
 
 def of_split(names: Sequence[str], request: Request, owner: str) -> list[str]:
     """Those of `names` that belong to the requested split: all, if none is named for it."""
-    wanted = _USUAL.get(request.split.lower(), request.split.lower())
+    wanted = _usual(request.split)
     chosen = [name for name in names if name == request.split]
     chosen = chosen or [name for name in names if wanted in _words(name)]
+    if not chosen and wanted == "train" and request.cfg.eval_split:
+        chosen = [name for name in names if _usual(request.cfg.eval_split) not in _words(name)]
     if not chosen:
         if request.split_is_required:
             raise DataError(f"{owner} has no split {request.split}. It has: {_few(names)}.")
@@ -29,8 +31,12 @@ def of_split(names: Sequence[str], request: Request, owner: str) -> list[str]:
     return chosen
 
 
+def _usual(word: str) -> str:
+    return _USUAL.get(word.lower(), word.lower())
+
+
 def _words(name: str) -> set[str]:
-    return {_USUAL.get(word, word) for word in re.findall(r"[a-z]+", name.lower())}
+    return {_usual(word) for word in re.findall(r"[a-z]+", name.lower())}
 
 
 def _few(names: Sequence[str]) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -145,17 +146,20 @@ def _source(name: str) -> str:
     return (Path(__file__).parent / "jinja" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
+@lru_cache(maxsize=16)
 def _compile(source: str) -> Any:
-    # transformers' own sandbox, cached there. Its public wrapper cannot be given another clock.
+    # transformers' own sandbox. Its public wrapper cannot be given another clock.
     from jinja2 import TemplateSyntaxError
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     try:
-        return _compile_jinja_template(source)
+        template = _compile_jinja_template(source)
     except TemplateSyntaxError as error:
         raise ModelError(
             f"The model's chat template is not valid Jinja (line {error.lineno}: {error.message})."
         ) from error
+    template.globals = dict(template.globals)  # each render copies them, slowly from a ChainMap
+    return template
 
 
 def _for_template(message: Message) -> dict[str, Any]:

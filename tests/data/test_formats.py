@@ -65,6 +65,7 @@ TEXTS = {
     "rows.json": "[\n" + JSON_LINES.replace("}\n", "},\n") + "]",
     "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in OBJECTS),
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
+    "splits.json": json.dumps({"train": OBJECTS, "test": OBJECTS[:1]}),
     "by_id.json": json.dumps({f"q{index}": row for index, row in enumerate(OBJECTS)}),
     "lists.json": json.dumps({name: [row[name] for row in OBJECTS] for name in HEADER}),
     "pandas.json": json.dumps({n: dict(enumerate(row[n] for row in OBJECTS)) for n in HEADER}),
@@ -92,6 +93,10 @@ def test_every_way_of_saving_gives_the_text_that_was_typed(name, save):
 def test_a_tsv_without_quoting_keeps_its_quotes(save):
     path = save("a.tsv", 'question\tanswer\n"Hi" means?\t"Hello"\n')
     assert read(path) == [chat('"Hi" means?', '"Hello"')]
+
+
+def test_a_markdown_tables_rule_is_no_row(save):
+    assert read(save("a.txt", "| question | answer |\n|---|:--|\n| a | b |\n")) == [chat("a", "b")]
 
 
 def test_in_one_column_a_comma_is_text(save):
@@ -208,6 +213,9 @@ REFUSED = {
     "pointer.txt": (LFS, "is a Git LFS pointer"),
     "page.jsonl": ("\n<!DOCTYPE html>\n<html><body>404", "is an HTML page"),
     "page.txt": ("<html lang=en>Sign in", "is an HTML page"),
+    "reply.txt": ("404: Not Found", "is a web server's error message"),
+    "mac.csv": ("question,answer\ncafé,Tür\n".encode("mac_roman"), "mac_roman"),
+    "titled.csv": ("Fragen, 2024\n\nFrage,Antwort\nWer?,Ich\n", "are: Frage, Antwort."),
     "empty.xlsx": ("", "is empty"),
     "header.csv": ("question,answer\n", "no rows"),
     "old.xls": (b"\xd0\xcf\x11\xe0" + bytes(99), "Save it as plain .xlsx"),

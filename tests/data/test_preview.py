@@ -42,7 +42,7 @@ def test_a_late_bad_row_leaves_no_output_that_looks_whole(save, capsys):
 def test_the_overrides_that_messages_name_work_here_too(save, capsys):
     path = save("a.csv", "Frage,Lösung\na,b\nc,\n")
     overrides = ["+data.columns.instruction=Frage", "+data.columns.output='lösung'"]
-    assert main(["preview", path, *overrides, "data.skip_bad_rows=true", "--json"]) == 0
+    assert main(["preview", path, "--json", *overrides, "data.skip_bad_rows=true"]) == 0
     assert json.loads(capsys.readouterr().out) == chat("a", "b")
 
 

@@ -28,6 +28,12 @@ def test_a_folders_held_out_files_are_not_trained_on(save, tmp_path, tokenizer, 
     assert "has no split test" in refusal(tmp_path / "data", split="test")
 
 
+def test_the_held_out_split_is_left_out_also_where_no_file_is_named_train(save, tmp_path):
+    save("data/all.jsonl", [A])
+    save("data/valid.jsonl", [B])
+    assert read(tmp_path / "data", eval_split="valid") == [A]
+
+
 def test_text_and_chats_do_not_mix_unseen(save, tmp_path):
     save("data/a.jsonl", [A])
     save("data/notes.txt", "Some notes.")

@@ -23,6 +23,9 @@ _NOT_DATA = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
     rb"(/annex/objects|\.\./.*\.git/annex)/": "is a git-annex pointer. Run `git annex get`",
     rb"\xd0\xcf\x11\xe0": "is an old or password-protected Office file. Save it as plain .xlsx",
+    rb"(?i)([45]\d\d:? [a-z ]{5,30}|(entry )?not found)\s*\Z": (
+        "is a web server's error message, not the data. Download it again"
+    ),
     rb"%PDF-": "is a PDF. Save its text as .txt",
     rb"\{\\rtf": "is rich text (RTF). Save it as plain text",
     rb"\x28\xb5\x2f\xfd|\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|Rar!\x1a|(?s:.{257})ustar[\0 ]": (

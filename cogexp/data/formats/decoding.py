@@ -22,6 +22,8 @@ _MARKS = {
 }
 # Accents and punctuation in UTF-8, which next to never occur by chance in Windows-1252.
 _SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
+# Bytes that Windows-1252 lacks, and the accents of Mac and DOS code pages inside a word.
+_NOT_1252 = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[a-z]([\x82\x88\x8a\x8e\x9f]|[\x84\x87][a-z])")
 # Bytes that are letters in one code page or another: all high ones but Western punctuation.
 _LETTER_RUN = re.compile(rb"[\x81-\x83\x86-\x90\x98-\x9f\xa1-\xaa\xac-\xba\xbc-\xff]+")
 
@@ -69,11 +71,10 @@ def _encoding(path: Path, request: Request) -> str:
     if block is None or _is_damaged_utf8(block):
         return "utf-8"
     runs = [len(run) for run in _LETTER_RUN.findall(block)]
-    undefined = re.search(rb"[\x81\x8d\x8f\x90\x9d]", block)
-    if undefined or sum(run for run in runs if run > 2) > 0.3 * sum(runs):
+    if _NOT_1252.search(block) or sum(run for run in runs if run > 2) > 0.3 * sum(runs):
         raise DataError(
             f"{path} is not in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8, or name its "
-            "encoding, as in data.encoding=cp1251 (or shift_jis, gbk, euc_kr)."
+            "encoding, as in data.encoding=cp1251 (or shift_jis, gbk, mac_roman)."
         )
     request.notes.append(f"{path.name} was read as Windows-1252 (data.encoding names another).")
     return "cp1252"

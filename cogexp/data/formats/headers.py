@@ -20,11 +20,11 @@ def find_header(rows: Sequence[Cells], request: Request) -> int:
 
     widths = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
 
-    def rank(index: int) -> tuple[int, int]:
+    def rank(index: int) -> tuple[int, int, bool]:
         score = header_score(rows[index], request)
         if score == 1 and index and widths[index - 1] >= max(widths[index], 2):
             score = 0  # inside a table, a cell that says "A" or "text" is data
-        return score, min(widths[index], 2)
+        return score, min(widths[index], 2), any(widths[index + 1 : index + 2])
 
     return max(range(len(rows)), key=rank, default=0)
 

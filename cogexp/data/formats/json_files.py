@@ -8,6 +8,7 @@ from typing import Any, TextIO
 from cogexp.data.columns import count_known
 from cogexp.data.formats.decoding import TextFile
 from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Request, Row
+from cogexp.data.split_names import of_split
 from cogexp.data.values import DECODER, check_depth, invalid_json, parse_json
 from cogexp.errors import DataError
 
@@ -76,6 +77,10 @@ def _row(where: str, value: Any) -> Row:
     return Row(where, BadRow('the row is not an object such as {"prompt": …, "response": …}'))
 
 
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
 def _rows_inside(whole: dict[str, Any], request: Request) -> list[Any] | None:
     """The rows of a file that is one object: {"data": [rows]}, or one of pandas' layouts."""
     values = list(whole.values())
@@ -86,12 +91,12 @@ def _rows_inside(whole: dict[str, Any], request: Request) -> list[Any] | None:
     lists = [value for value in values if isinstance(value, list) and value]
     objects = [value for value in values if isinstance(value, dict) and value]
     if not count_known(whole, request.cfg.columns):
-        tables = [value for value in lists if isinstance(value[0], dict)]
-        if len(tables) == 1:
-            return tables[0]
+        tables = [name for name, value in whole.items() if _holds_objects(value)]
+        if tables and len(chosen := of_split(tables, request, "The file")) == 1:
+            return whole[chosen[0]]
         if len(objects) == len(values) and all(count_known(v, request.cfg.columns) for v in values):
             return objects or None
-    columns = [value for value in lists if not isinstance(value[0], dict)]
+    columns = [value for value in lists if not _holds_objects(value)]
     if len(columns) == len(values) and len(set(map(len, columns))) == 1:
         return [dict(zip(whole, row, strict=True)) for row in zip(*lists, strict=True)]
     numbered = objects and all(key.isdigit() for key in objects[0])

@@ -112,8 +112,15 @@ def _rows(stream: TextIO, dialect: _Dialect, name: str) -> Iterator[tuple[str, C
             continue
         if cells is None:
             return
-        if cells != ["```"]:  # the end of a table that was copied from Markdown
+        if number <= HEADER_WITHIN_ROWS and dialect.separator == "|" and _is_rule(cells):
+            yield where, []
+        elif cells != ["```"]:  # the end of a table that was copied from Markdown
             yield where, cells
+
+
+def _is_rule(cells: Cells) -> bool:
+    """The line below the header of a Markdown table."""
+    return re.fullmatch(r"[-: ]*---[-: ]*", "".join(cells)) is not None
 
 
 def _bad_quote(error: csv.Error, ran_on: bool) -> BadRow:

@@ -18,6 +18,7 @@ from cogexp.errors import first_line
 from cogexp.loggers.backend import RunInfo
 
 _START_SECONDS = 30
+_OFFLINE_START_SECONDS = 90
 # wandb would wait for ever on a server that has gone.
 _FINISH_SECONDS = 120
 _FINISH_SECONDS_WITH_UPLOADS = 3600
@@ -73,7 +74,7 @@ class WandbBackend:
             settings=self._wandb.Settings(
                 silent=True,
                 console="off",  # capturing would record every redraw of the progress bar
-                init_timeout=_START_SECONDS,
+                init_timeout=_START_SECONDS if mode == "online" else _OFFLINE_START_SECONDS,
                 finish_timeout=_FINISH_SECONDS_WITH_UPLOADS if uploads else _FINISH_SECONDS,
                 finish_timeout_raises=True,
             ),

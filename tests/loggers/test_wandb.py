@@ -12,6 +12,7 @@ import pytest
 from cogexp.config.logger import LoggerConfig
 from cogexp.config.pick import PickConfig
 from cogexp.loggers import open_logger
+from cogexp.loggers.to_wandb import sync_hint
 from cogexp.report.dashboard import log_run
 from cogexp.report.summary import summarize
 from tests.loggers.offline import read_runs
@@ -23,7 +24,10 @@ from pathlib import Path
 from cogexp.config.logger import LoggerConfig
 from cogexp.loggers import open_logger, to_wandb
 
-to_wandb._START_SECONDS = to_wandb._FINISH_SECONDS = 2
+if "impatient" in sys.argv:
+    to_wandb._START_SECONDS = 2
+if "outage" in sys.argv:
+    to_wandb._FINISH_SECONDS = 2
 for job in "01":
     with open_logger(LoggerConfig(offline="offline" in sys.argv), Path(job), {}) as logger:
         if job == "0" and "crash" in sys.argv:
@@ -127,16 +131,13 @@ def test_a_sweep_is_twelve_runs_and_a_summary_with_one_sync_line(tmp_path, capsy
     assert "Q4_K_M (lr=1e-4)" in summary.media("report").read_text()
 
 
-def two_jobs(folder, server, *arguments, **variables):
+def python(folder, server, *arguments, **variables):
     """In a new process, since wandb reads its environment once, with a home that has no login."""
-    kept = {
-        key: value
-        for key, value in os.environ.items()
-        if not key.startswith(("WANDB", "NETRC", "XDG"))
-    }
+    theirs = ("WANDB", "NETRC", "XDG")
+    kept = {key: value for key, value in os.environ.items() if not key.startswith(theirs)}
     own = {"HOME": str(folder), "WANDB_BASE_URL": server.url, "WANDB_ERROR_REPORTING": "false"}
     done = subprocess.run(
-        [sys.executable, "-c", JOBS, *arguments],
+        [sys.executable, *arguments],
         cwd=folder,
         env={**kept, **own, "WANDB_SILENT": "true", **variables},
         stdin=subprocess.DEVNULL,
@@ -146,6 +147,54 @@ def two_jobs(folder, server, *arguments, **variables):
     )
     assert done.returncode == 0, done.stderr
     return done.stderr.splitlines()
+
+
+def two_jobs(folder, server, *arguments, **variables):
+    return python(folder, server, "-c", JOBS, *arguments, **variables)
+
+
+def accept_runs(server, then_fail=False):
+    """Makes the server a stand-in for wandb's. Returns the list that its metrics go into."""
+    history = []
+
+    def answer(path, body):
+        asked = json.loads(body or "{}")
+        query, data = asked.get("query", ""), {}
+        if "upsertBucket" in query:
+            project = {"name": "cogexp", "entity": {"name": "me"}}
+            run = {"id": "1", "name": asked["variables"].get("name") or "", "project": project}
+            data = {"upsertBucket": {"inserted": True, "bucket": run}}
+        elif then_fail and "query " not in query:
+            return 503, "{}"
+        elif "createRunFiles" in query:
+            data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
+        elif "viewer" in query:
+            data = {"viewer": {"id": "1", "entity": "me", "username": "me"}}
+        lines = asked.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
+        history.extend(map(json.loads, lines))
+        return 200, json.dumps({"data": data})
+
+    server.answer = answer
+    return history
+
+
+def test_a_logged_in_user_goes_online(tmp_path, server):
+    history = accept_runs(server)
+    lines = two_jobs(tmp_path, server, WANDB_API_KEY="a" * 40)
+    assert [line.rpartition("/")[0] for line in lines] == [
+        f"wandb: {server.url}/me/cogexp/runs"
+    ] * 2
+    assert [(row["step"], row["train/loss"]) for row in history] == [(1, 0.5)] * 2
+
+
+def test_the_printed_command_uploads_the_offline_runs(tmp_path, server):
+    for job in (0, 1):
+        with open_logger(LoggerConfig(), tmp_path / str(job), {}) as logger:
+            logger.metrics({"train/loss": job}, 1)
+    history = accept_runs(server)
+    runs = synced_by(sync_hint(tmp_path))
+    python(tmp_path, server, "-m", "wandb", "sync", *runs, WANDB_API_KEY="a" * 40)
+    assert sorted(row["train/loss"] for row in history) == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -164,27 +213,14 @@ def test_without_a_login_or_on_request_it_stays_offline(tmp_path, server, argume
 @pytest.mark.parametrize("status", [401, 503])
 def test_a_server_that_fails_gives_one_warning_and_offline_runs(tmp_path, server, status):
     server.answer = lambda path, body: (status, "{}")
-    lines = two_jobs(tmp_path, server, WANDB_API_KEY="a" * 40)
+    lines = two_jobs(tmp_path, server, "impatient", WANDB_API_KEY="a" * 40)
     assert [line.split()[0] for line in lines] == ["Warning:", "wandb", "wandb"]
     assert [run.curve("train/loss") for run in read_runs(tmp_path)] == [[(1, 0.5)]] * 2
 
 
-def test_a_logged_in_user_goes_online_and_a_later_outage_ends_nothing(tmp_path, server):
-    created = (
-        '{"data": {"upsertBucket": {"inserted": true, "bucket": {"id": "1", "name": "ID", '
-        '"displayName": "run", "project": {"name": "cogexp", "entity": {"name": "me"}}}}}}'
-    )
-    sent = []
-
-    def answer(path, body):
-        sent.append(body)
-        if b"upsertBucket" in body:
-            return 200, created.replace("ID", json.loads(body)["variables"].get("name") or "")
-        return (200, '{"data": {}}') if b"query " in body else (503, "{}")
-
-    server.answer = answer
-    lines = two_jobs(tmp_path, server, WANDB_API_KEY="a" * 40)
-    assert any(b"upsertBucket" in body for body in sent)
+def test_an_outage_in_the_middle_of_a_run_ends_nothing(tmp_path, server):
+    accept_runs(server, then_fail=True)
+    lines = two_jobs(tmp_path, server, "outage", WANDB_API_KEY="a" * 40)
     assert lines[0].startswith("Warning: wandb failed")
     assert len(synced_by(lines[0].replace(" sync ", f" sync {tmp_path}/"))) == 1
     assert len(read_runs(tmp_path / "1")) == 1

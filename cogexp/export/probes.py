@@ -67,7 +67,7 @@ def _own_words(tokenizer: Any, size: int) -> list[str]:
     count = min(size, tokenizer.vocab_size)
     added = tokenizer.added_tokens_decoder
     ids = [[id] for id in range(0, count, max(1, count // _TOKENS_SAMPLED)) if id not in added]
-    words = tokenizer.backend_tokenizer.decode_batch(ids)
+    words = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     return [word for word in words if _is_plain(word) and not _LIKE_A_TAG.search(word)]
 
 

@@ -5,12 +5,14 @@ is tried on awkward text, which needs no table of known models.
 """
 
 import json
+import operator
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
 from cogexp.export.failures import Unsupported
 from cogexp.export.probes import probe_chats, probe_texts
@@ -28,48 +30,54 @@ _MERGES_ONLY = (
 _PRE = "tokenizer.ggml.pre"
 _SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
-_SENTENCEPIECE: list[Splitting] = [
-    {MODEL: "llama", _PRE: "default", _SPACE_PREFIX: True},
-    {MODEL: "llama", _PRE: "default", _SPACE_PREFIX: False},
-    # A space before the text but none after special tokens: only recent builds have this.
-    {MODEL: "gpt2", _PRE: "domyn-small", PREPEND_SCHEME: "first"},
+_SENTENCEPIECE: list[list[Splitting]] = [
+    [{MODEL: "llama", _PRE: "default", _SPACE_PREFIX: prefix} for prefix in (True, False)],
+    # A space before the text but none after special tokens. Only recent builds load this form,
+    # so it is for the tokenizers whose prompts the usual form would change.
+    [{MODEL: "gpt2", _PRE: "domyn-small", PREPEND_SCHEME: "first"}],
 ]
 
 
 def find_splitting(tokenizer: Any, vocabulary: Vocabulary) -> Splitting:
     prompts = [chat.prompt for chat in probe_chats(tokenizer)]
     texts = probe_texts(tokenizer, len(vocabulary.tokens))
-    wanted = real_ids(tokenizer, texts + prompts)
-    candidates = _candidates(vocabulary)
-    with TemporaryDirectory(prefix="cogexp-") as folder:
-        path = Path(folder) / "vocabulary.gguf"
-        vocabulary.write_alone(path)
-        results = run_in_child(
-            try_splittings, path, candidates, texts + prompts, wanted, doing="trying tokenizers"
-        )
-    last = candidates[len(results) - 1]
-    if results[-1] == wanted and PREPEND_SCHEME not in last:
-        return last
-    # A file that every build loads, with exact prompts, beats an exact one that few builds load.
-    count = len(texts)
-    for candidate, ids in zip(candidates, results, strict=False):
-        same_prompts = ids[count:] == wanted[count:]
-        if ids == wanted or (same_prompts and differs_in_space_only(tokenizer, texts, ids[:count])):
-            return candidate
-    nearest = max(results, key=lambda ids: sum(map(list.__eq__, ids, wanted)))
+    wanted, count = real_ids(tokenizer, texts + prompts), len(texts)
+    misses = []
+    for candidates in _candidates(vocabulary):
+        results = _try(vocabulary, candidates, texts + prompts, wanted)
+        if results[-1] == wanted:
+            return candidates[len(results) - 1]
+        for candidate, ids in zip(candidates, results, strict=True):
+            same_prompts = ids[count:] == wanted[count:]
+            if same_prompts and differs_in_space_only(tokenizer, texts, ids[:count]):
+                return candidate
+        misses += results
+    nearest = max(misses, key=lambda ids: sum(map(operator.eq, ids, wanted)))
     raise Unsupported(
         "none of llama.cpp's pre-tokenizers splits text as its tokenizer does. With the nearest, "
         + first_difference(tokenizer, wanted, nearest)
     )
 
 
-def _candidates(vocabulary: Vocabulary) -> list[Splitting]:
+def _candidates(vocabulary: Vocabulary) -> list[list[Splitting]]:
+    """In groups that one file can serve."""
     if not vocabulary.byte_level:
         return _SENTENCEPIECE
     names: tuple[str, ...] = _MERGES_ONLY + _WHOLE_WORDS_FIRST
     if vocabulary.whole_words_first:
         names = _WHOLE_WORDS_FIRST + _MERGES_ONLY
-    return [{MODEL: "gpt2", _PRE: name} for name in names]
+    return [[{MODEL: "gpt2", _PRE: name} for name in names]]
+
+
+def _try(
+    vocabulary: Vocabulary, candidates: list[Splitting], texts: list[str], wanted: Ids
+) -> list[Ids]:
+    with TemporaryDirectory(prefix="cogexp-") as folder:
+        path = Path(folder) / "vocabulary.gguf"
+        replace(vocabulary, splitting=candidates[0]).write_alone(path)
+        return run_in_child(
+            try_splittings, path, candidates, texts, wanted, doing="trying pre-tokenizers"
+        )
 
 
 def real_ids(tokenizer: Any, texts: list[str]) -> Ids:
@@ -81,6 +89,9 @@ def differs_in_space_only(tokenizer: Any, texts: list[str], ids: Ids) -> bool:
 
     llama.cpp puts it before every stretch of text or before none. tokenizer.json has more ways.
     """
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or not isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+        return False
     return any(
         ids == [found.ids for found in variant.encode_batch(texts, add_special_tokens=False)]
         for variant in _with_plain_spacing(tokenizer_spec(tokenizer))
@@ -88,8 +99,7 @@ def differs_in_space_only(tokenizer: Any, texts: list[str], ids: Ids) -> bool:
 
 
 def _with_plain_spacing(spec: dict[str, Any]) -> Iterator[Tokenizer]:
-    splitter = spec["pre_tokenizer"] or {}
-    if splitter.get("type") != "Metaspace" or splitter.get("split") or spec["normalizer"]:
+    if spec["pre_tokenizer"].get("split") or spec["normalizer"]:
         return
     # Normalized added tokens would take the opening space in.
     added = [token | {"normalized": False} for token in spec["added_tokens"]]

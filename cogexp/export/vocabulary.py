@@ -40,9 +40,9 @@ class Vocabulary:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         writer.add_token_list(self.tokens)
         writer.add_token_types(self.kinds)
-        if not self.byte_level and self.splitting.get(MODEL) != "gpt2":
+        if self.splitting.get(MODEL) == "llama":
             writer.add_token_scores(self._scores())
-        if self.splitting.get(MODEL) != "llama":
+        else:
             # llama.cpp refuses a file with no merges, so bytes alone get one that never applies.
             writer.add_token_merges([" ".join(pair) for pair in self.merges] or ["\t \t"])
         for role, token in self.roles.items():

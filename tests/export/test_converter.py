@@ -5,13 +5,17 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from cogexp.config.quantizing import QuantizingConfig
 from cogexp.errors import ConfigError, ExportError
 from cogexp.export.converter import Converter
 from cogexp.export.failures import Mismatch
 from cogexp.export.stage import check_exportable
+from cogexp.llama.activations import sum_squared_inputs
+from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
+from cogexp.llama.runtime import Runtime
 from cogexp.models.tokenizer import load_tokenizer
 from tests.export.models import config_of, from_pieces, random_model, save
 from tests.export.test_writer import written
@@ -64,7 +68,7 @@ def test_our_tensors_are_the_converters(llama_source, hub_model, pieces, tmp_pat
 
 def test_another_architecture_goes_through_the_converter(llama_source, pieces, tmp_path, exported):
     tokenizer = from_pieces(pieces, "each", template=None)
-    model = random_model("mixtral", len(tokenizer), num_local_experts=2)
+    model = random_model("mixtral", len(tokenizer), num_local_experts=4)
     folder = save(tmp_path / "model", model, tokenizer)
     tokenizer = from_pieces(pieces, "each")
 
@@ -72,16 +76,23 @@ def test_another_architecture_goes_through_the_converter(llama_source, pieces, t
     path = exported(folder, tokenizer, converter=str(llama_source / "convert_hf_to_gguf.py"))
 
     metadata = read_header(path).metadata
-    assert metadata["llama.expert_count"] == 2
+    assert metadata["llama.expert_count"] == 4
     assert metadata["tokenizer.chat_template"] == tokenizer.chat_template
+
+    # The importance matrix knows no architectures: each expert counts the tokens sent to it.
+    ids = list(range(300, 340))
+    found = run_in_child(sum_squared_inputs, path, [ids], Runtime(context=64))
+    routes = model(torch.tensor([ids]), output_router_logits=True).router_logits[0]
+    sent = torch.bincount(routes.topk(2).indices.flatten(), minlength=4).tolist()
+    assert found["blk.0.ffn_down_exps.weight"].counts.tolist() == sent
+    to_experts, to_router = found["blk.0.ffn_up_exps.weight"], found["blk.0.ffn_gate_inp.weight"]
+    np.testing.assert_allclose(to_experts.sums.sum(0), 2 * to_router.sums[0], rtol=1e-4)
 
 
 def test_a_converters_file_is_verified_too(tokenizer, tmp_path, exported):
     other = exported(save(tmp_path / "other", random_model("llama", len(tokenizer)), tokenizer))
     script = tmp_path / "convert.py"
-    script.write_text(
-        f"import shutil, sys; shutil.copy({str(other)!r}, sys.argv[sys.argv.index('--outfile') + 1])"
-    )
+    script.write_text(f"import shutil, sys; shutil.copy({str(other)!r}, sys.argv[-1])")
     folder = save(tmp_path / "model", random_model("qwen3", len(tokenizer)), tokenizer)
     with pytest.raises(Mismatch, match="logits"):
         exported(folder, converter=str(script))

@@ -4,13 +4,15 @@ import shutil
 import subprocess
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from cogexp.config.quantizing import QuantizingConfig
-from cogexp.data.templates import amend_template, render_prompt
+from cogexp.data.templates import Renderer, amend_template, render_prompt
 from cogexp.export.chats import TOOLS, say
 from cogexp.export.stage import export, write_modelfile
 from cogexp.store import Store
-from tests.export.models import from_pieces
+from tests.export.models import from_pieces, save
 from tests.export.servers import free_port, real_template, serving
 
 AWKWARD_TEMPLATE = (
@@ -79,7 +81,7 @@ def ollama(tiny_llama, tmp_path_factory):
     env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
     env["OLLAMA_HOST"] = f"127.0.0.1:{port}"
 
-    def create(tokenizer):
+    def create(tokenizer, gguf=gguf):
         command = [program, "create", "tiny", "-f", modelfile_for(tokenizer, home, gguf)]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
@@ -89,6 +91,7 @@ def ollama(tiny_llama, tmp_path_factory):
             body |= {"_debug_render_only": True, "options": {"num_thread": 1}}
             return post("/api/chat", body)["_debug_info"]["rendered_template"]
 
+        prompt.post = post
         return prompt
 
     with serving([program, "serve"], port, "/api/version", home / "server.log", env) as post:
@@ -120,3 +123,28 @@ def test_ollama_lists_tools_and_replays_calls(name, ollama, tokenizer):
     tools = [*TOOLS, {"type": "function", "function": waiting}]
     for chat in TOOL_CHATS:
         assert prompt(chat, tools) == as_ollama_writes(render_prompt(tokenizer, chat, tools))
+
+
+def test_ollama_returns_a_reply_as_a_call(ollama, tiny_llama, tokenizer, tmp_path, exported):
+    amend_template(tokenizer, ["tools", "calls"])
+    text = Renderer(tokenizer)([ASK, calling(8)], TOOLS, prompt=False)
+    ids = torch.tensor([tokenizer.encode(text)])
+    labels = ids.clone()
+    labels[0, : len(tokenizer.encode(render_prompt(tokenizer, [ASK], TOOLS)))] = -100
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    for _ in range(100):  # until it has this one answer by heart
+        loss = model(ids, labels=labels).loss
+        if loss < 0.02:
+            break
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    post = ollama(tokenizer, exported(save(tmp_path / "model", model, tokenizer))).post
+    body = {"model": "tiny", "messages": [ASK], "tools": TOOLS, "stream": False}
+    options = {"num_thread": 1, "temperature": 0, "repeat_penalty": 1, "num_predict": 100}
+    reply = post("/api/chat", body | {"options": options})
+    (call,) = reply["message"]["tool_calls"]
+    assert (call["function"]["name"], call["function"]["arguments"]) == ("add", {"a": 8})
+    assert reply["done_reason"] == "stop"

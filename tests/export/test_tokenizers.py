@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import sentencepiece
-from tokenizers import AddedToken, Tokenizer, models, normalizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from cogexp.config.quantizing import QuantizingConfig
@@ -64,7 +64,7 @@ def test_the_trial_finds_the_pre_tokenizer(steps, ignore_merges, name, tmp_path)
 def test_llama_cpp_knows_every_name_that_is_tried(tokenizer, tmp_path):
     vocabulary = read_vocabulary(tokenizer, config_of("llama"), len(tokenizer))
     vocabulary.write_alone(tmp_path / "vocabulary.gguf")
-    candidates = splitting._candidates(vocabulary)
+    (candidates,) = splitting._candidates(vocabulary)
     results = run_in_child(try_splittings, tmp_path / "vocabulary.gguf", candidates, ["a b"], [])
     assert len(results) == len(candidates)
 
@@ -142,6 +142,15 @@ def test_a_tokenizer_with_no_bos_ends_on_no_ordinary_token(tmp_path):
     assert reading.added_bos is None
     assert reading.bos_text == "<|endoftext|>"
     assert reading.end_tokens == {0, 2}
+
+
+def test_a_vocabulary_of_bytes_alone_exports():
+    alphabet = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
+    check_exportable(config_of("llama"), tokenizer, QuantizingConfig())  # llama.cpp loads it
 
 
 def lowercasing():

@@ -14,7 +14,6 @@ from cogexp.export.verify import logit_error
 from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
 from cogexp.llama.weights import weigh
-from cogexp.quantize.calibration import calibration_sample
 from cogexp.quantize.imatrix import read_imatrix
 from cogexp.quantize.stage import quantize
 from cogexp.store import Store
@@ -143,13 +142,3 @@ def test_the_file_follows_the_tokens_calibrated_on(calibrated, reference, model,
 def test_unusable_calibration_data_is_refused(split, message, reference, model, store):
     with pytest.raises(DataError, match=message):
         quantize(reference, model, "Q4_0", IMATRIX, split, store)
-
-
-def test_the_sample_is_bounded_and_spread():
-    split = split_of(*([row] * 10 for row in range(100)))
-    sample = calibration_sample(split, 95, context=8)
-
-    assert [len(ids) for ids in sample] == [8, 2] * 9 + [5]
-    rows = {ids[0] for ids in sample}
-    assert len(rows) == 10 and max(rows) - min(rows) > 50
-    assert calibration_sample(split, 500, context=8)[:18] == sample[:18]

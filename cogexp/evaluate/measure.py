@@ -68,7 +68,7 @@ def measure(work: Work, label: str) -> Measured:
     total = None if work.text and not work.max_chunks else len(work.jobs)
     if total is not None and work.text and work.max_chunks:
         total += work.max_chunks
-    with console.progress(f"Scoring {label}", total, "") as bar:
+    with console.progress(f"Scoring {label}", total, "example" if work.jobs else "chunk") as bar:
         return run_in_child(_measure, work, doing=f"scoring {label}", on_progress=bar.update)
 
 

@@ -4,10 +4,14 @@ import csv
 import shutil
 
 import pytest
+from matplotlib.figure import Figure
 
 from cogexp.config.pick import PickConfig
+from cogexp.report.charts import all_charts
+from cogexp.report.comparison import compare
+from cogexp.report.runs import load_runs
 from cogexp.report.summary import summarize, write_run_report
-from cogexp.results import read_result, write_result
+from cogexp.results import json_line, read_result, write_result
 from tests.report.made_up import calls, usual_scores, write_failed, write_run, write_sweep
 
 SCRIPT = "</pre></svg><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
@@ -127,3 +131,14 @@ def test_replies_that_look_like_formulas_stay_text_in_the_csv(sweep):
     assert len(rows) == 16 * 128
     replies = [row["reply"] for row in rows if row["level"] == "Q2_K"]
     assert replies[: len(FORMULAS)] == [f"'{formula}" for formula in FORMULAS]
+
+
+def test_a_training_that_diverged_does_not_flatten_the_other_curves(tmp_path):
+    write_run(tmp_path / "0", {"F16": calls(0)}, {"optimizer.lr": 1e-4})
+    failed = write_failed(tmp_path / "1", {"optimizer.lr": 1.0}, "Diverged.")
+    lines = [{"step": 1, "train/loss": 2.0}, {"step": 2, "train/loss": 1e20}]
+    (failed / "metrics.jsonl").write_text("".join(map(json_line, lines)))
+    [(_, curves)] = all_charts(compare(load_runs([tmp_path]), PickConfig()))[-1:]
+    curves.paint(figure := Figure())
+    assert len(figure.axes[0].lines) == 2
+    assert 2 < figure.axes[0].get_ylim()[1] < 3

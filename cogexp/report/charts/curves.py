@@ -12,6 +12,7 @@ from cogexp.results import UNTRAINED
 
 _PANELS = {"train/loss": "training loss", "eval/loss": "held-out loss"}
 _MOST_POINTS = 300
+_MOST_GROWTH = 3
 
 
 def loss_curves(rows: Sequence[Row], colours: Colours) -> Chart | None:
@@ -45,16 +46,21 @@ def _paint_panel(axes: Any, key: str, trainings: Sequence[Row], colours: Colours
     from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
     values: list[float] = []
+    diverged = False
     for row in trainings:
         steps, losses = _thinned(row.run.curve(key))
         colour, dots = colours.get(training_name(row), GREY), "o" if len(steps) < 16 else None
         axes.plot(steps, losses, color=colour, linewidth=1.4, marker=dots, markersize=4)
-        values += losses
+        # A training that diverged leaves the chart, or it would flatten all the others.
+        values += [loss for loss in losses if loss <= _MOST_GROWTH * losses[0]] or losses
+        diverged = diverged or max(losses, default=0) > max(values, default=0)
     if min(values) > 0 and (spread := max(values) / min(values)) > 20:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 3) if spread < 3000 else (1,)))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
+    if diverged:
+        axes.set_ylim(0.9 * min(values), 1.2 * max(values))
     axes.set(xlabel="step", ylabel=_PANELS[key])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.grid()

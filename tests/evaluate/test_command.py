@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 
 import gguf
 import pytest
@@ -11,7 +12,8 @@ from cogexp.cli import main
 from cogexp.config.quantizing import QuantizingConfig
 from cogexp.export.stage import export
 from cogexp.store import Store
-from tests.evaluate.pupil import CHATS, write_lines
+from tests.conftest import ROOT
+from tests.evaluate.pupil import CHATS, ORDERS, calls, chat, write_lines
 
 
 @pytest.fixture
@@ -141,3 +143,15 @@ def test_a_text_shorter_than_a_chunk(pupil, evaluate, tmp_path):
     (tmp_path / "short.txt").write_text("Too short.")
     _, said = evaluate(pupil.f16.path, "--text", tmp_path / "short.txt", status=1)
     assert "shorter than one chunk of 512 tokens" in said
+
+
+def test_llama_server_reaches_the_same_verdicts(pupil, llama_tool, tmp_path):
+    llama_tool("llama-server")
+    wrong = chat("go 7", calls(("move", {"x": 8})))
+    cases = write_lines(tmp_path / "cases.jsonl", [*CHATS[:4], *ORDERS, wrong])
+    command = [sys.executable, ROOT / "scripts" / "check_server.py", pupil.f16.path, cases]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.stdout.splitlines() == [
+        "Of 8 cases, 7 are right in cogexp and 7 in llama-server.",
+        "It returned parsed tool_calls for 4. 8 verdicts agree.",
+    ], done.stdout + done.stderr

@@ -11,6 +11,7 @@ from cogexp.evaluate.calls import Call, CallFormat
 from cogexp.evaluate.mcp_tools import mcp_tools
 from cogexp.evaluate.suites import load_suite
 from cogexp.evaluate.verdicts import judge
+from tests.conftest import ROOT
 from tests.evaluate.pupil import calls, says, write_lines
 
 FORMAT = CallFormat(opening="<call>", closing="</call>")
@@ -151,3 +152,12 @@ def test_a_server_that_fails_gives_a_short_error(tmp_path, monkeypatch, capfd):
     with pytest.raises(DataError, match="did not answer"):
         mcp_tools(shlex.join([sys.executable, "-c", "import sys; sys.stdin.read()"]))
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_examples_in_the_docs_fit_the_real_server_s_schemas(shared_data, tmp_path):
+    page = (ROOT / "docs" / "scoring.md").read_text(encoding="utf-8")
+    rows = [json.loads(line) for line in page.splitlines() if line.startswith('    {"messages"')]
+    path = write_lines(tmp_path / "chats.jsonl", rows)
+    cases = load_suite(str(path), str(shared_data / "mcp" / "filesystem.json")).cases
+    assert [len(case.expected) for case in cases] == [1, 0, 1, 0]
+    assert {len(case.tools) for case in cases} == {14}

@@ -5,14 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cogexp import console
 from cogexp.config.quantizing import UNQUANTIZED, QuantizingConfig, check_level
 from cogexp.data.examples import Split
 from cogexp.llama.child import run_in_child
 from cogexp.llama.files import GgufFile
 from cogexp.llama.quantizer import Importance, quantize_file
 from cogexp.llama.runtime import llama_version
-from cogexp.llama.weights import weigh
 from cogexp.quantize.imatrix import IMATRIX_FILE, importance_matrix, read_imatrix
 from cogexp.store import Store
 
@@ -82,15 +80,4 @@ def quantize(
     entry = store.get(
         "quantize", inputs, lambda folder: recipe.write(folder / name), f"the {level} file"
     )
-    _tell_of_fallbacks(entry.path / name, level)
     return GgufFile(entry.path / name, entry.key, level, method, recipe.companions)
-
-
-def _tell_of_fallbacks(path: Path, level: str) -> None:
-    weights = weigh(path)
-    if weights.fallback_tensors:
-        console.say(
-            f"{level}: {weights.fallback_tensors} of {weights.tensors} tensors fell back to "
-            f"larger types, as their rows do not fit its blocks. It holds "
-            f"{weights.bits_per_weight:.2f} bits a weight."
-        )

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from urllib.error import HTTPError
 
 import pytest
 import torch
@@ -123,6 +124,21 @@ def test_ollama_lists_tools_and_replays_calls(name, ollama, tokenizer):
     tools = [*TOOLS, {"type": "function", "function": waiting}]
     for chat in TOOL_CHATS:
         assert prompt(chat, tools) == as_ollama_writes(render_prompt(tokenizer, chat, tools))
+
+
+def test_ollama_lists_tools_that_the_template_indents(ollama, tokenizer):
+    tokenizer.chat_template = real_template("llama3_2")
+    chat = TOOL_CHATS[2]
+    indented = json.dumps(TOOLS[0], indent=4, ensure_ascii=False)
+    before, after = render_prompt(tokenizer, chat, TOOLS).split(indented)
+    prompt = ollama(tokenizer)(chat, TOOLS)
+    assert json.loads(prompt.removeprefix(before).removesuffix(as_ollama_writes(after))) == TOOLS[0]
+
+
+def test_ollama_refuses_tools_that_the_template_would_drop(ollama, tokenizer):
+    with pytest.raises(HTTPError) as refusal:
+        ollama(tokenizer)([ASK], TOOLS)
+    assert b"does not support tools" in refusal.value.read()
 
 
 def test_ollama_returns_a_reply_as_a_call(ollama, tiny_llama, tokenizer, tmp_path, exported):

@@ -47,24 +47,15 @@ def calibrated(reference, model, store):
     return quantize(reference, model, "Q4_0", IMATRIX, CALIBRATION, store)
 
 
-def test_fallbacks_are_announced_with_the_true_bits(tmp_path, capsys):
+def test_rows_that_do_not_fit_a_level_fall_back(tmp_path):
     tokenizer, cfg, store = tiny_tokenizer(), QuantizingConfig(), Store(tmp_path / "store")
     narrow = random_model("llama3", len(tokenizer), intermediate_size=96)
     folder = save(tmp_path / "model", narrow, tokenizer)
-    reference = export(folder, "narrow", cfg, store)
+    file = quantize(export(folder, "narrow", cfg, store), folder, "Q2_K", cfg, None, store)
 
-    quantize(reference, folder, "Q4_0", cfg, None, store)
-    assert "fell back" not in capsys.readouterr().err
-    file = quantize(reference, folder, "Q2_K", cfg, None, store)
-    tensors = read_header(file.path).tensors
-    bits = 8 * sum(t.size for t in tensors) / sum(t.elements for t in tensors)
-    assert {t.name for t in tensors if t.type_name == "Q4_0"} == {
-        "blk.0.ffn_down.weight",
-        "blk.1.ffn_down.weight",
-    }
-    said = capsys.readouterr().err
-    assert f"Q2_K: 2 of {len(tensors)} tensors fell back" in said
-    assert f"{bits:.2f} bits a weight" in said
+    fallen = {t.name for t in read_header(file.path).tensors if t.type_name == "Q4_0"}
+    assert fallen == {"blk.0.ffn_down.weight", "blk.1.ffn_down.weight"}
+    assert (file.level, weigh(file.path).fallback_tensors) == ("Q2_K", 2)
 
 
 def test_the_matrix_holds_each_inputs_mean_square(calibrated, model):

@@ -178,7 +178,6 @@ class CognitiveTrainer:
             )
         cfg = TrainerConfig(
             max_grad_norm=config.max_grad_norm or 0,
-            micro_tokens=config.batch_size * config.max_seq_len,
             save_steps=config.save_steps,
         )
         optimizer_cfg = OptimizerConfig(

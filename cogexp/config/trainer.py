@@ -26,7 +26,7 @@ class TrainerConfig(Section):
     resume_from: str | None = None
 
     # These steer the work and leave the gradient alone, so no fingerprint holds them.
-    micro_tokens: int = number(1024, at_least=1)
+    micro_tokens: int | None = number(None, at_least=1)  # None suits it to the device
     fast: bool = True
     gradient_checkpointing: bool = False
     device: str = "auto"

@@ -18,7 +18,7 @@ _CPU_INSTRUCTIONS = {
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
     "fp16": ("amx_fp16", "fp16_arith"),
 }
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Hardware:
     @property
     def dtype(self) -> torch.dtype:
         return _DTYPES[self.precision]
+
+    @property
+    def micro_tokens(self) -> int:
+        """Tokens in a pass: enough to spread its fixed costs, since more only takes memory."""
+        return 4096 if self.device.type == "cuda" else 2560 // self.dtype.itemsize
 
     def autocast(self) -> AbstractContextManager[Any]:
         mixed = self.precision != "fp32"
@@ -106,6 +111,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MXFAST, 0)  # small freed blocks would keep large ones from merging
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

@@ -82,7 +82,8 @@ def estimate_needs(
     kept = sum(sum(weight.shape) for weight in matrices if vocabulary not in weight.shape)
     kept *= (0.8 if packed else 1.2) * (0.2 if cfg.gradient_checkpointing else 1)
     logits = 0 if packed else 3 * 4 * vocabulary
-    tokens = max(longest, min(cfg.micro_tokens + longest, cfg.global_batch_size * longest))
+    budget = cfg.micro_tokens or hardware.micro_tokens
+    tokens = min(budget + longest, cfg.global_batch_size * longest)
     activations = tokens * (kept * hardware.dtype.itemsize + logits)
 
     saves = steps // cfg.save_steps if cfg.save_steps else 0

@@ -92,7 +92,8 @@ class Learner:
 
         Every process must make equally many, so those with fewer add passes of weight 0.
         """
-        groups = self.objective.split(processes.own_share(batch), self.cfg.micro_tokens)
+        budget = self.cfg.micro_tokens or self.hardware.micro_tokens
+        groups = self.objective.split(processes.own_share(batch), budget)
         passes = int(processes.largest(len(groups)))
         filler = [min(batch, key=lambda example: len(example.ids))]
         for index in range(passes):

@@ -1,2 +1,3 @@
-micro_tokens: 8192
+# For a GPU with memory to spare.
+micro_tokens: 16384
 device: cuda

@@ -1,2 +1,2 @@
-micro_tokens: 512
+micro_tokens: 256
 gradient_checkpointing: true

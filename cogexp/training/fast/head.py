@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cogexp.training.fast.matmul import compute_dtype, project, weight_gradient
+from cogexp.training.fast.matmul import add_weight_gradient, compute_dtype, project
 
 _LOGITS_PER_CHUNK = 2**24
 
@@ -56,7 +56,7 @@ class _HeadLoss(torch.autograd.Function):
             if grad_hidden is not None:
                 grad_hidden[rows] = project(grad, weight.mT)
             if grad_weight is not None:
-                grad_weight += weight_gradient(grad, part)
+                add_weight_gradient(grad_weight, grad, part)
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
         return loss * scale

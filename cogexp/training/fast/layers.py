@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cogexp.training.fast.matmul import linear
+from cogexp.training.fast.matmul import compute_dtype, linear, project, weight_gradient
 
 Forward = Callable[..., Tensor]
 
@@ -29,6 +29,8 @@ def lean_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
             continue
         if kind is nn.Linear:
             forwards[module] = partial(_linear, module)
+        elif _is_simple_lora(module):
+            forwards[module] = partial(_lora_linear, module)
         elif name == "Conv1D":  # GPT-2's linear layer, stored transposed
             forwards[module] = partial(_transposed_linear, module)
         elif name in [f"{family}RMSNorm" for family in _FAMILIES]:
@@ -59,6 +61,25 @@ def _has_silu(module: Any) -> bool:
     return module.config.hidden_act in ("silu", "swish")
 
 
+def _is_simple_lora(module: Any) -> bool:
+    kind = type(module)
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return False
+    names = module.active_adapters
+    if module.merged or module.disable_adapters or module.lora_variant or len(names) != 1:
+        return False
+    return names[0] in module.lora_B and module.lora_B[names[0]].bias is None
+
+
+def _lora_linear(module: Any, rows: Tensor) -> Tensor:
+    """Scales the narrow product, not the wide one, and adds in the same step as it widens."""
+    (name,) = module.active_adapters
+    flat, dtype = rows.flatten(0, -2), compute_dtype(rows)
+    narrow = module.lora_dropout[name](flat).to(dtype) @ module.lora_A[name].weight.to(dtype).mT
+    output, widen = module.base_layer(flat), module.lora_B[name].weight.to(dtype).mT
+    return output.addmm_(narrow * module.scaling[name], widen).unflatten(0, rows.shape[:-1])
+
+
 def _linear(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight, module.bias)
 
@@ -68,40 +89,52 @@ def _transposed_linear(module: Any, rows: Tensor) -> Tensor:
 
 
 def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
-    return _RmsNorm.apply(hidden, module.weight, module.variance_epsilon)
+    return _RmsNorm.apply(hidden, module.weight, module.variance_epsilon, compute_dtype(hidden))
 
 
 def _gated_mlp(module: Any, hidden: Tensor) -> Tensor:
-    return module.down_proj(_SiluGate.apply(module.gate_proj(hidden), module.up_proj(hidden)))
+    gate, up, down = module.gate_proj(hidden), module.up_proj(hidden), module.down_proj
+    if type(down) is nn.Linear and down.bias is None:
+        return _SiluGate.apply(gate, up, down.weight)
+    return down(_SiluGate.apply(gate, up, None))
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float, dtype: Any) -> Tensor:
         norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=torch.float32)
         scale = norm.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scale)
-        return (hidden * scale).mul_(weight).to(torch.result_type(hidden, weight))
+        return (hidden * scale).mul_(weight).to(dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         hidden, weight, scale = ctx.saved_tensors
-        normed = hidden * scale
+        normed, grad = hidden * scale, grad.float()
         product = grad * normed
         grad_weight = product.flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
         along = (product @ weight.float()).unsqueeze(-1).div_(-hidden.shape[-1])
-        return normed.mul_(along).addcmul_(grad, weight).mul_(scale), grad_weight, None
+        return normed.mul_(along).addcmul_(grad, weight).mul_(scale), grad_weight, None, None
 
 
 class _SiluGate(torch.autograd.Function):
-    """silu(gate) * up"""
+    """silu(gate) * up, then through `weight` if there is one. The product is never saved."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return nn.functional.silu(gate).mul_(up)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        product = nn.functional.silu(gate).mul_(up)
+        return product if weight is None else project(product, weight.to(product.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), nn.functional.silu(gate).mul_(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        gate, up, weight = ctx.saved_tensors
+        active, grad_weight = nn.functional.silu(gate), None
+        if weight is not None:
+            grad = grad.contiguous()
+            if ctx.needs_input_grad[2]:
+                grad_weight = weight_gradient(grad, active * up)
+            grad = project(grad, weight.to(grad.dtype).mT)
+        grad_gate = grad * up
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        return grad_gate, active.mul_(grad), grad_weight

@@ -33,7 +33,15 @@ def project(rows: Tensor, weight: Tensor) -> Tensor:
 
 def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
     """grad.T @ rows"""
-    return project(grad.mT, rows.mT)
+    return project(grad.flatten(0, -2).mT, rows.flatten(0, -2).mT)
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, rows: Tensor) -> None:
+    """total += grad.T @ rows, with no temporary of that size where the types allow it."""
+    if total.dtype == grad.dtype:
+        total.addmm_(grad.mT, rows)
+    else:
+        total += weight_gradient(grad, rows)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -44,7 +52,7 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = compute_dtype(rows)
-    output = _Linear.apply(rows.flatten(0, -2).to(dtype), weight).unflatten(0, rows.shape[:-1])
+    output = _Linear.apply(rows.to(dtype), weight)
     return output if bias is None else output + bias.to(dtype)
 
 

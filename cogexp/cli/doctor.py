@@ -2,12 +2,18 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cogexp import console
+from cogexp.doctor.findings import Diagnosis
 from cogexp.errors import ConfigError
 from cogexp.files import write_text
+
+if TYPE_CHECKING:
+    from cogexp.doctor.patient import Settings
 
 _LARGEST_COUNT = 1 << 24
 
@@ -30,15 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from cogexp.doctor.display import show
-    from cogexp.doctor.examine import examine, opened
-    from cogexp.doctor.fix import check_target, fix
-    from cogexp.doctor.patient import Settings
+    from cogexp.doctor.examine import Settings, examine, opened
 
-    target = options.fix and options.fix.expanduser()
-    if target:
-        if len(options.files) > 1:
-            raise ConfigError("--fix repairs one file at a time.")
-        check_target(target)
+    if options.fix and len(options.files) > 1:
+        raise ConfigError("--fix repairs one file at a time.")
     _check_log(options)
     settings = Settings(
         prompt=options.prompt,
@@ -48,21 +49,15 @@ def run(options: argparse.Namespace) -> int:
         gpu_layers="auto" if options.gpu_layers is None else options.gpu_layers,
         timeout=options.timeout,
     )
-    with opened(options.reference) as reference:
-        diagnoses = [examine(file, reference, settings) for file in options.files]
-        judged, footer = diagnoses, ""
-        if target and diagnoses[0].repair:
-            repaired, copy = fix(diagnoses[0], target, reference, settings)
-            diagnoses, judged = [*diagnoses, copy], [copy]
-            keys = dict.fromkeys(key for finding in repaired for key in finding.repair)
-            state = "is healthy" if copy.healthy else "still has a fault"
-            footer = f"Wrote {target} with another {', '.join(keys)}. It {state}."
-        elif target:
-            footer = (
-                f"{target} was not written: nothing was found that other metadata would repair."
-            )
-        elif any(diagnosis.repair and not diagnosis.healthy for diagnosis in diagnoses):
-            footer = "Add --fix OUT to write a repaired copy."
+    if options.fix:
+        diagnoses, footer = _fix(options, settings)
+        healthy = diagnoses[-1].healthy
+    else:
+        with opened(options.reference) as reference:
+            diagnoses = [examine(file, reference, settings) for file in options.files]
+        healthy = all(diagnosis.healthy for diagnosis in diagnoses)
+        fixable = any(diagnosis.repair and not diagnosis.healthy for diagnosis in diagnoses)
+        footer = "Add --fix OUT to write a repaired copy." if fixable else ""
     if options.json:
         print(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2), flush=True)
     else:
@@ -72,7 +67,19 @@ def run(options: argparse.Namespace) -> int:
     if options.log:
         lines = [line for each in diagnoses for line in (f"=== {each.file}", *each.log)]
         write_text(options.log, console.printable("\n".join(lines)) + "\n")
-    return 0 if all(diagnosis.healthy for diagnosis in judged) else 1
+    return 0 if healthy else 1
+
+
+def _fix(options: argparse.Namespace, settings: "Settings") -> tuple[list[Diagnosis], str]:
+    from cogexp.doctor.fix import fix
+
+    target = options.fix.expanduser()
+    repair = fix(options.files[0], target, options.reference, settings)
+    if repair.copy is None:
+        return [repair.original], f"{target} was not written: other metadata would repair nothing."
+    state = "is healthy" if repair.copy.healthy else "still has a fault"
+    footer = f"Wrote {target}, changing {', '.join(repair.keys)}. It {state}."
+    return [repair.original, repair.copy], footer
 
 
 def _check_log(options: argparse.Namespace) -> None:
@@ -94,9 +101,6 @@ def _count(least: int, most: int = _LARGEST_COUNT) -> Callable[[str], int]:
 
 
 def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < 1e6:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError("give a number of seconds above 0")
+    if not re.fullmatch(r"\d{0,6}\.?\d{1,6}", text) or not 0 < float(text) < 1e6:
+        raise argparse.ArgumentTypeError("give a number of seconds above 0")
+    return float(text)

@@ -37,8 +37,8 @@ def calls_tools(patient: Patient) -> Finding | None:
     if reply.stop == probe.NO_ROOM:
         outcome = f"does not fit its context of {patient.facts.context} tokens"
     evidence = (
-        f"No fault shows in the file, but the model gets {right} of {len(ORDERS)} tool calls right. "
-        f"{quote(order)} {outcome}."
+        f"No fault shows in the file, but the model gets {right} of {len(ORDERS)} tool calls "
+        f"right. {quote(order)} {outcome}."
     )
     talk = Talk(chat.questions, patient.replies)
     if talk.real < len(talk.replies) / 2:

@@ -1,5 +1,6 @@
 """Writing a repaired copy."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,39 +10,36 @@ from cogexp.doctor.patient import Settings
 from cogexp.doctor.reference import Reference
 from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.structure import read_structure
-from cogexp.errors import CogexpError, ConfigError
+from cogexp.errors import ConfigError
 
 _MOST_ROUNDS = 6
 
 
-def check_target(target: Path) -> None:
-    """Nothing is ever overwritten, so no link or second name can lead back to the original."""
-    if target.exists() or target.is_symlink():
-        raise ConfigError(f"--fix {target}: that exists already. Name a new file.")
+@dataclass(frozen=True)
+class Repair:
+    original: Diagnosis
+    copy: Diagnosis | None  # None if other metadata would repair nothing: no file is written then
+    keys: list[str]  # those that differ in the copy
 
 
 def fix(
-    diagnosis: Diagnosis,
+    file: str | Path,
     target: Path,
     reference: str | Path | Reference | None = None,
     settings: Settings | None = None,
-) -> tuple[list[Finding], Diagnosis]:
-    """Write the copy. Gives the findings that it repairs, and the copy's own diagnosis.
-
-    One fault hides those behind it, so this goes on for as long as the copy shows a new one.
-    """
-    check_target(target)
-    shards = read_structure(Path(diagnosis.file).expanduser())
-    if isinstance(shards, Finding) or not diagnosis.repair:
-        raise CogexpError(f"{diagnosis.file} has no fault that other metadata would repair.")
+) -> Repair:
+    """One fault hides those behind it, so this goes on for as long as the copy shows a new one."""
+    # Nothing is ever overwritten, so no link or second name can lead back to the original.
+    if target.exists() or target.is_symlink():
+        raise ConfigError(f"--fix {target}: that exists already. Name a new file.")
     changes: dict[str, Any] = {}
-    repaired: list[Finding] = []
     with opened(reference) as sound:
+        original = latest = examine(file, sound, settings)
+        shards = read_structure(Path(file).expanduser())
         for _ in range(_MOST_ROUNDS):
-            if changes | diagnosis.repair == changes:
+            if isinstance(shards, Finding) or changes | latest.repair == changes:
                 break
-            changes |= diagnosis.repair
-            repaired += [finding for finding in diagnosis.findings if finding.repair]
+            changes |= latest.repair
             write_copy(shards, changes, target)
-            diagnosis = examine(target, sound, settings)
-    return repaired, diagnosis
+            latest = examine(target, sound, settings)
+    return Repair(original, latest if changes else None, list(changes))

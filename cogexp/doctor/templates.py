@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cogexp.doctor.findings import Cause, Finding, quote, some
 from cogexp.doctor.formats import FORMATS, MARKER, Format
-from cogexp.doctor.patient import TEMPLATE, Chat, Patient
+from cogexp.doctor.patient import TEMPLATE, Chat, Patient, is_tag
 from cogexp.doctor.replies import Talk
 from cogexp.doctor.samples import QUESTIONS
 
@@ -82,7 +82,7 @@ def template_fits(patient: Patient) -> Finding | None:
     markers = dict.fromkeys(MARKER.findall(chat.questions[0] + chat.closing))
     unknown = [marker for marker in markers if marker not in patient.special]
     opening = chat.questions[0].removeprefix(patient.facts.bos_text)
-    native = not unknown and any(token and token in opening for token in patient.special)
+    native = not unknown and any(is_tag(text) and text in opening for text in patient.special)
     far_behind = own.real <= _ALL - _CLEAR_LEAD
     if not far_behind and (native or (own.real == _ALL and not unknown)):
         return None

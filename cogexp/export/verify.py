@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 
+from cogexp import console
 from cogexp.data.templates import PINNED_DATE, added_bos, encode
 from cogexp.errors import ModelError, first_line
 from cogexp.export.chats import end_of_turn
@@ -20,6 +21,7 @@ from cogexp.export.failures import Mismatch
 from cogexp.export.probes import AWKWARD, Chat, probe_chats, probe_texts
 from cogexp.export.readback import Reading, read_logits, read_tokenizer
 from cogexp.export.splitting import differs_in_space_only, first_difference, real_ids
+from cogexp.export.writer import DTYPES
 from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
 from cogexp.llama.template import render_chat
@@ -115,12 +117,20 @@ def verify_logits(path: Path, model: Path, tokenizer: Any, level: str) -> float:
     if not np.isfinite(got).all():
         remedy = "If activations overflow F16, gguf_eval.reference=BF16 has room for them."
         raise Mismatch("logits", "some are NaN or infinite", remedy)
-    # llama.cpp's converter drops the padding of some vocabularies.
-    error = logit_error(reference_logits(model, ids)[:, : got.shape[1]], got)
-    if not error <= TOLERANCE[level]:
+    width = got.shape[1]  # llama.cpp's converter drops the padding of some vocabularies
+    error = logit_error(reference_logits(model, ids)[:, :width], got)
+    if error <= TOLERANCE[level]:
+        return error
+    # A model that was trained too hard can magnify rounding, which is no fault of the export.
+    rest = logit_error(reference_logits(model, ids, DTYPES[level])[:, :width], got)
+    if not rest <= TOLERANCE[level]:
         evidence = f"they are off by {error:.1%} of their spread; {TOLERANCE[level]:.0%} is allowed"
         raise Mismatch("logits", evidence, _OTHER_WAYS)
-    return error
+    console.warn(
+        f"this model is unusually sensitive: rounding its weights to {level} alone moves its "
+        f"logits by {error:.1%}. The export is verified against the rounded weights."
+    )
+    return rest
 
 
 def logit_error(wanted: NDArray[np.float32], got: NDArray[np.float32]) -> float:
@@ -130,12 +140,21 @@ def logit_error(wanted: NDArray[np.float32], got: NDArray[np.float32]) -> float:
 
 
 class _AsFloat32(torch.nn.Module):
+    def __init__(self, through: torch.dtype) -> None:
+        super().__init__()
+        self.through = through
+
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
+        return weight.to(self.through).float()
 
 
-def reference_logits(folder: Path, ids: list[int]) -> NDArray[np.float32]:
-    """transformers' logits in fp32. Weights stay in their mapped file, and widen on each use."""
+def reference_logits(
+    folder: Path, ids: list[int], rounded_to: torch.dtype = torch.float32
+) -> NDArray[np.float32]:
+    """transformers' logits in fp32. Weights stay in their mapped file, and widen on each use.
+
+    `rounded_to` is a type that the matrices pass through, as they do in a file.
+    """
     dtype = Checkpoint(folder).dtype
     try:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
@@ -143,9 +162,11 @@ def reference_logits(folder: Path, ids: list[int]) -> NDArray[np.float32]:
         raise ModelError(
             f"{folder}: transformers cannot load the model to verify it: {first_line(error)}"
         ) from error
-    for module in list(model.modules()):
-        for name, _ in list(module.named_parameters(recurse=False)):
-            parametrize.register_parametrization(module, name, _AsFloat32(), unsafe=True)
+    for path, module in list(model.named_modules()):
+        for name, weight in list(module.named_parameters(recurse=False)):
+            rounded = weight.dim() > 1 and not path.endswith(".wpe")  # positions stay in F32
+            widen = _AsFloat32(rounded_to if rounded else torch.float32)
+            parametrize.register_parametrization(module, name, widen, unsafe=True)
         if hasattr(module, "scalar_embed_scale"):  # Gemma rounds it to the weights' type
             module.embed_scale = torch.tensor(module.scalar_embed_scale)
     with torch.no_grad():

@@ -19,7 +19,7 @@ from cogexp.export.architectures import Architecture, start_file
 from cogexp.export.checkpoint import Checkpoint
 from cogexp.export.vocabulary import Vocabulary
 
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _HEAD = "lm_head.weight"
 
 
@@ -46,7 +46,7 @@ def write_gguf(model: Path, config: Any, vocabulary: Vocabulary, level: str, tar
     vocabulary.add_to(writer)
     for tensor in tensors:
         kind = tensor.type_in(level)
-        size = _DTYPES[kind].itemsize * int(np.prod(tensor.shape))
+        size = DTYPES[kind].itemsize * int(np.prod(tensor.shape))
         raw_type = gguf.GGMLQuantizationType[kind]
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, raw_type)
     with closing(writer), console.progress(f"Writing {level}", len(tensors), "tensor") as bar:
@@ -103,7 +103,7 @@ def _checked(tensor: Tensor, like: Tensor, where: str) -> Tensor:
 
 def _bytes_of(planned: Planned, kind: str) -> np.ndarray:
     source = planned.read()
-    values = source.to(_DTYPES[kind]).contiguous()
+    values = source.to(DTYPES[kind]).contiguous()
     if not _is_finite(values):
         if _is_finite(source):
             raise ExportError(

@@ -73,6 +73,14 @@ def test_a_broken_export_fails_and_says_where(fault, tokenizer, tmp_path, export
     assert not list(tmp_path.rglob("*.gguf"))
 
 
+def test_a_model_that_magnifies_rounding_is_no_false_alarm(tokenizer, tmp_path, exported, capsys):
+    model = random_model("llama", len(tokenizer))
+    for layer in model.model.layers:
+        layer.input_layernorm.weight.data *= 12
+    assert exported(save(tmp_path / "model", model, tokenizer)).exists()
+    assert "unusually sensitive" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("name", ["llama3", "gemma3"])
 def test_the_reference_is_fp32_whatever_the_weights(name, tokenizer, tmp_path):
     settings = {"hidden_size": 160}  # bf16 cannot hold its root, by which Gemma scales

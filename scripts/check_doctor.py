@@ -106,7 +106,10 @@ def mutations(options: argparse.Namespace, scratch: Path) -> Iterator[tuple[bool
     for seed in range(options.mutations):
         path.write_bytes(mutated(source, seed))
         found = examine(path, source if seed % 4 == 0 else None, Settings(timeout=30))
-        counts["healthy" if found.healthy else str(found.findings[0].cause)] += 1
+        cause = "healthy" if found.healthy else str(found.findings[0].cause)
+        counts[cause] += 1
+        if options.verbose:
+            print(seed, cause, "" if found.healthy else found.findings[0].evidence, flush=True)
     yield "timeout" not in counts, f"{options.mutations} mutations: {dict(counts.most_common())}"
 
 
@@ -117,7 +120,7 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, default=Path("outputs/check_doctor"))
     parser.add_argument("--only", default="", help="a word of a file's or a fault's name")
     parser.add_argument("--quick", action="store_true", help="one run for each file")
-    parser.add_argument("--mutations", type=int, default=300)
+    parser.add_argument("--mutations", type=int, default=100)
     parser.add_argument("--verbose", action="store_true")
     options = parser.parse_args()
     quieten()

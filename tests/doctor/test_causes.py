@@ -109,7 +109,7 @@ def test_what_llama_cpp_makes_good_by_itself_is_only_a_note(talker, broken):
 
 
 def test_mutated_files_give_a_diagnosis(talker, broken):
-    """Only the first few that get past the header: scripts/check_doctor.py runs hundreds."""
+    """Only the first few that get past the header: scripts/check_doctor.py runs more."""
     reached = 0
     for seed in range(100):
         broken.write_bytes(faults.mutated(talker, seed))

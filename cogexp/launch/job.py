@@ -81,13 +81,20 @@ def _run(
         console.say(f"\nJob {sweep.job.num}: {name}")
     with open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger:
         pipeline = Pipeline(cfg, _store(cfg), folder, logger, result)
+
+        def conclude() -> str:
+            write_examples(folder, pipeline.examples)
+            write_result(folder, result)
+            log_run(logger, folder)
+            return write_run_report(folder, cfg.pick)
+
         try:
             pipeline.run()
-        finally:
-            write_examples(folder, pipeline.examples)
-        write_result(folder, result)
-        log_run(logger, folder)
-        closing = write_run_report(folder, cfg.pick)
+        except CogexpError as error:
+            result.status, result.error = "failed", str(error)
+            conclude()
+            raise
+        closing = conclude()
         if not sweep:
             print(f"\n{levels_table(result)}\n\n{closing}", flush=True)
     if cfg.hub.push:

@@ -46,7 +46,8 @@ def explain(error: HydraException, built_in: Path) -> ConfigError:
         key = match[1]
         if key in groups or _takes_new_keys(key):
             return ConfigError(f"{key} is not set yet. Add it with a plus sign: +{key}=...")
-        return ConfigError(f"{key} is not a config key. {suggest(key, _keys(defaults()) + groups)}")
+        hint = suggest(key, all_keys(defaults()) + groups)
+        return ConfigError(f"{key} is not a config key. {hint}")
     if "Ambiguous value for argument" in said:
         argument = said.partition("argument ")[2].split(" 1.")[0]
         return ConfigError(f"{argument} has several values. Add -m to sweep, or write [a,b].")
@@ -64,12 +65,12 @@ def _takes_new_keys(key: str) -> bool:
     return value == {}
 
 
-def _keys(values: dict[str, Any], prefix: str = "") -> list[str]:
+def all_keys(values: dict[str, Any], prefix: str = "") -> list[str]:
     return [
         key
         for name, value in values.items()
         for key in (
-            _keys(value, f"{prefix}{name}.")
+            all_keys(value, f"{prefix}{name}.")
             if value and isinstance(value, dict)
             else [prefix + name]
         )

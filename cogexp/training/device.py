@@ -1,8 +1,6 @@
 """Where training runs, and in which precision."""
 
-import ctypes
 import os
-import platform
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -18,7 +16,6 @@ _CPU_INSTRUCTIONS = {
     "bf16": ("avx512_bf16", "amx_bf16", "bf16"),
     "fp16": ("amx_fp16", "fp16_arith"),
 }
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4  # glibc's malloc.h
 
 
 @dataclass(frozen=True)
@@ -104,23 +101,3 @@ def _fastest(device: torch.device) -> str:
     if _is_native(device, "bf16"):
         return "bf16"
     return "fp16" if device.type == "cuda" else "fp32"
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors, where it would return them and fault in new pages."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_MXFAST, 0)  # small freed blocks would keep large ones from merging
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def release_memory() -> None:
-    """Hand back what training held, before llama.cpp starts beside this process."""
-    import gc
-
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

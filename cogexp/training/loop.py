@@ -11,6 +11,7 @@ from cogexp.errors import TrainingError
 from cogexp.training import processes
 from cogexp.training.batches import Batches
 from cogexp.training.checkpoints import Checkpoints
+from cogexp.training.heap import HeapWatch
 from cogexp.training.learner import Learner, NotFinite
 from cogexp.training.randomness import reseed
 from cogexp.training.signals import deferred_interrupts
@@ -60,6 +61,7 @@ class Loop:
     callbacks: Sequence[Callback]
     progress: Progress
     wants_checkpoint: bool = False
+    _heap: HeapWatch = field(default_factory=HeapWatch)
 
     def run(self) -> None:
         progress, every = self.progress, self.learner.cfg.save_steps
@@ -97,6 +99,7 @@ class Loop:
             metrics = self.learner.learn(batch)
         except NotFinite as error:
             raise TrainingError(self._diverged(error)) from error
+        self._heap.after_step()
         seconds = time.perf_counter() - started
         tokens = sum(len(example.ids) for example in batch)
         progress.step += 1

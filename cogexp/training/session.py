@@ -26,7 +26,8 @@ from cogexp.training.callbacks.foreign import ForeignCallback
 from cogexp.training.callbacks.held_out import EarlyStopping, HeldOutLoss
 from cogexp.training.callbacks.samples import Samples
 from cogexp.training.checkpoints import Checkpoints, read_state
-from cogexp.training.device import Hardware, release_memory
+from cogexp.training.device import Hardware
+from cogexp.training.heap import release_memory
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective, summarize
 
@@ -55,6 +56,7 @@ class Session:
         result.resumed_from_step = resumed
         processes.unshard_for_good(model)
         del loop
+        release_memory()
         if output is not None and self.cfg.model.lora_rank:
             save_model(model, None, output / "adapter")
             del model

@@ -12,9 +12,10 @@ from cogexp.errors import ConfigError, TrainingError
 from cogexp.models.parts import trainable
 from cogexp.results import TrainResult
 from cogexp.training import processes
-from cogexp.training.device import Hardware, keep_freed_memory
+from cogexp.training.device import Hardware
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
+from cogexp.training.heap import keep_freed_memory
 from cogexp.training.learner import Learner
 from cogexp.training.loop import Progress
 from cogexp.training.objective import Objective

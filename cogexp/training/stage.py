@@ -21,7 +21,8 @@ from cogexp.training import guards, processes
 from cogexp.training.callbacks.recording import log_checkpoints, record
 from cogexp.training.callbacks.samples import log_samples
 from cogexp.training.checkpoints import Checkpoints
-from cogexp.training.device import Hardware, choose_hardware, release_memory
+from cogexp.training.device import Hardware, choose_hardware
+from cogexp.training.heap import release_memory
 from cogexp.training.session import Session
 
 VERSION = 1

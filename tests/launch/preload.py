@@ -1,0 +1,9 @@
+"""What every launch imports, loaded once in the process that they are forked from."""
+
+import peft  # noqa: F401
+import transformers.models.llama.modeling_llama  # noqa: F401
+import wandb  # noqa: F401
+
+import cogexp.pipeline
+import cogexp.report.summary
+import cogexp.train  # noqa: F401

@@ -20,6 +20,7 @@ from cogexp.files import share
 from cogexp.llama.files import GgufFile
 from cogexp.loggers import Logger
 from cogexp.models.build import Blueprint, plan_model
+from cogexp.quantize.calibration import without_held_out
 from cogexp.quantize.stage import quantize
 from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
 from cogexp.store import Store
@@ -45,9 +46,7 @@ class Pipeline:
         check_scoring(gguf)
         self.blueprint, self.data = blueprint, data = read_inputs(cfg, store)
         result.eval_data = scoring_key(data.eval, gguf)
-        calibration = data.train
-        if gguf.enabled and gguf.calibrates and gguf.calibration:
-            calibration = prepare_file(gguf.calibration, cfg.data, blueprint.tokenizer, store)
+        calibration = self._calibration()
 
         model, result.train = train(
             cfg, blueprint, data, store, self.folder, self.logger, before=self._check_exportable
@@ -64,6 +63,13 @@ class Pipeline:
             file = quantize(reference, model.folder, level, gguf, calibration, store)
             self._ship(file, reference, model)
         self._explain_collapses()
+
+    def _calibration(self) -> Split:
+        gguf, data = self.cfg.gguf_eval, self.data
+        if not (gguf.enabled and gguf.calibrates and gguf.calibration):
+            return data.train
+        own = prepare_file(gguf.calibration, self.cfg.data, self.blueprint.tokenizer, self.store)
+        return without_held_out(own, [data.eval, data.test])
 
     def _check_exportable(self) -> None:
         if self.cfg.gguf_eval.enabled:

@@ -15,7 +15,7 @@ from cogexp.data.bundled import RTS_BUILDINGS, RTS_HELD_OUT, RTS_PROMPT, RTS_TRA
 from cogexp.files import write_text
 
 SEED = 0
-ROWS = {"train": 1024, "held_out": 128, "development": 128}
+ROWS = {"train": 384, "held_out": 128, "development": 128}
 # Of every 16 orders. Asking for the state has no arguments, so it needs few.
 SHARES = {"get_game_state": 2, "move_units": 5, "attack_unit": 5, "build_building": 4}
 

@@ -1,6 +1,7 @@
 """The whole config, and the way from Hydra's plain values to it."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from omegaconf import OmegaConf
@@ -32,6 +33,18 @@ class GgufEvalConfig(QuantizingConfig, ScoringConfig):
 
     enabled: bool = True
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (
+            self.text
+            and self.calibration
+            and Path(self.text).resolve() == Path(self.calibration).resolve()
+        ):
+            raise ConfigError(
+                "gguf_eval.text is also gguf_eval.calibration, which would flatter its score. "
+                "Calibrate on another text."
+            )
+
 
 @dataclass(kw_only=True)
 class Config(Section):
@@ -52,7 +65,7 @@ class Config(Section):
 
 def defaults(schema: Any = Config) -> dict[str, Any]:
     """Every key with its default, as plain values. The files in conf/ are laid over these."""
-    values = {}
+    values: dict[str, Any] = {}
     for item in fields(schema):
         if is_dataclass(item.type):
             values[item.name] = defaults(item.type)
@@ -84,7 +97,7 @@ def parse(values: Any, schema: type[T], key: str = "") -> T:
 def _typed(value: Any, kind: Any, key: str) -> Any:
     if is_dataclass(kind):
         return parse(value, kind, key)  # type: ignore[arg-type]
-    holder = dataclass(type("Holder", (), {"__annotations__": {"value": kind}}))
+    holder: Any = dataclass(type("Holder", (), {"__annotations__": {"value": kind}}))
     try:
         checked = OmegaConf.structured(holder)
         checked.value = value

@@ -79,7 +79,7 @@ def estimate_needs(
     # A pass keeps each linear layer's input and output, or about as much, for every token.
     vocabulary = getattr(token_embedding(model), "num_embeddings", 0)
     matrices = [weight for weight in model.parameters() if weight.dim() == 2]
-    kept = sum(sum(weight.shape) for weight in matrices if vocabulary not in weight.shape)
+    kept: float = sum(sum(weight.shape) for weight in matrices if vocabulary not in weight.shape)
     kept *= (0.8 if packed else 1.2) * (0.2 if cfg.gradient_checkpointing else 1)
     logits = 0 if packed else 3 * 4 * vocabulary
     budget = cfg.micro_tokens or hardware.micro_tokens

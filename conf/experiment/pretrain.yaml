@@ -10,6 +10,6 @@ optimizer:
   schedule: wsd
 trainer:
   global_batch_size: 8
-  max_steps: 600
+  max_steps: 400
   micro_tokens: 2048
   save_steps: 200

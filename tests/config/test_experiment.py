@@ -77,6 +77,11 @@ def test_a_mistake_gets_one_line(argument, message):
     assert "\n" not in str(caught.value)
 
 
+def test_a_scored_text_is_never_calibrated_on():
+    with pytest.raises(ConfigError, match="another text"):
+        load("gguf_eval.text=a.txt", "gguf_eval.calibration=./a.txt")
+
+
 def test_any_optimizers_arguments_are_held_to_its_signature():
     own = "optimizer=sgd", "optimizer._target_=torch.optim.RMSprop"
     assert load(*own, "+optimizer.alpha=0.9").optimizer.arguments["alpha"] == 0.9
@@ -90,6 +95,8 @@ def test_the_listed_arguments_are_torchs(target):
     assert {*SHIPPED_ARGUMENTS[target], "params", "lr", "weight_decay"} == real
 
 
-@pytest.mark.parametrize("path", ["données/é.csv", "my data (1).csv", "it's.csv", "a=b.csv"])
+@pytest.mark.parametrize(
+    "path", ["données/é.csv", "my data (1).csv", "it's.csv", "a=b.csv", "chats/**/*.jsonl"]
+)
 def test_a_path_needs_no_quoting_for_hydra(path):
     assert load(f"data.path={path}").data.path == path

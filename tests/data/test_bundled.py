@@ -61,7 +61,7 @@ def test_every_answer_fits_its_schema_and_has_the_numbers_of_its_order():
 def test_the_held_out_part_comes_with_the_bundled_data_and_with_no_other(save, tokenizer, store):
     data = prepare(DataConfig(), tokenizer, store)
     assert list(data.eval.records) == read(RTS_HELD_OUT)
-    assert (len(data.train.examples), len(data.eval.examples)) == (1024, 128)
+    assert (len(data.train.examples), len(data.eval.examples)) == (384, 128)
     rows = [chat(f"q{n}", "a") for n in range(10)]
     own = prepare(DataConfig(path=save("a.jsonl", rows)), tokenizer, store)
     assert all(record in rows for record in own.eval.records)

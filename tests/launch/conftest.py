@@ -3,10 +3,12 @@
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -95,6 +97,20 @@ class Launcher:
 
     def __call__(self, *overrides, code=0, **environment):
         return self.start(*overrides, **environment).wait(code)
+
+    def command(self, program, *overrides, **environment):
+        """A launch in a new interpreter, for those that start workers. Gives its folder."""
+        done = subprocess.run(
+            [sys.executable, *program, "-m", "cogexp.train", *self.arguments(*overrides)],
+            cwd=self.root,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=_PATIENCE,
+        )
+        assert done.returncode == 0, done.stderr
+        (folder,) = self.root.glob("outputs/20*/*")
+        return SimpleNamespace(folder=folder, output=done.stderr + done.stdout)
 
     def made(self, stage):
         return len(list(self.store.glob(f"{stage}/*/entry.json")))

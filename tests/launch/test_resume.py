@@ -1,8 +1,6 @@
 import os
 import random
 import signal
-import subprocess
-import sys
 import time
 
 import pytest
@@ -77,20 +75,12 @@ def test_two_processes_give_one_processs_losses(launch, strategy):
     alone = launch(*job, "store=other")
     assert alone.result["train"]["examples"] == 53
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     resume = f"trainer.resume_from={alone.folder / 'checkpoints' / 'step-2'}"
-    arguments = launch.arguments(*job, f"trainer.strategy={strategy}", resume)
-    done = subprocess.run(
-        [*torchrun, "-m", "cogexp.train", *arguments],
-        cwd=launch.root,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr
-    (folder,) = launch.root.glob("outputs/20*/*")
-    assert done.stderr.count("Exported the F16 file") == 1
+    both = launch.command(torchrun, *job, f"trainer.strategy={strategy}", resume)
+    folder = both.folder
+    assert both.output.count("Exported the F16 file") == 1
     for ours, theirs in zip(read_metrics(folder), read_metrics(alone.folder), strict=True):
         for name in {"train/loss", "train/grad_norm", "eval/loss"} & theirs.keys():
             assert ours[name] == pytest.approx(theirs[name], rel=1e-4)

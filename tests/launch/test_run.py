@@ -164,7 +164,7 @@ def test_quantizing_without_training_with_an_imatrix_and_a_test_set(launch):
     run = launch(
         "+experiment=quantize",
         *("trainer.max_steps=0", "gguf_eval.method=imatrix", "gguf_eval.quant=IQ4_XS"),
-        "data.test_path=test.jsonl",
+        *("data.test_path=test.jsonl", "gguf_eval.calibration=faq.jsonl"),
     )
     original, shipped = (
         (folder / "model.safetensors").read_bytes()
@@ -175,6 +175,7 @@ def test_quantizing_without_training_with_an_imatrix_and_a_test_set(launch):
     assert run.result["quants"][1]["method"] == "imatrix"
     assert run.result["quants"][1]["test"]["eval_loss"] > 0
     assert (run.folder / "gguf" / "imatrix.gguf").is_file()
+    assert "held-out rows out of the calibration data" in run.output
 
 
 def test_the_tools_experiment_ships_a_template_that_keeps_the_tools(launch):

@@ -91,7 +91,8 @@ def test_either_matrix_library_and_many_chunks_of_logits(monkeypatch, onednn):
     if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(matmul, "prefers_onednn", lambda: onednn)
-    monkeypatch.setattr(head, "_LOGITS_PER_CHUNK", 11 * VOCABULARY)
+    monkeypatch.setattr(head, "_CHUNK_BYTES", 44 * VOCABULARY)
+    monkeypatch.setattr(head, "_CACHED_LOGITS", 3 * VOCABULARY)
     model = random_model("phi")  # its head has a bias
     assert_as_transformers(model, PackedObjective(model, CPU), random_examples(2))
 

@@ -1,5 +1,6 @@
 """The output head and the loss in one step, so that the full logits never exist."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from cogexp.training.fast.matmul import add_weight_gradient, compute_dtype, project
 
-_LOGITS_PER_CHUNK = 2**24
+_CHUNK_BYTES = 2**26
+_CACHED_LOGITS = 2**19  # the softmax's several passes then stay in a processor's cache
 
 
 def head_loss(hidden: Tensor, head: torch.nn.Linear, labels: Tensor, scale: float) -> Tensor:
@@ -34,34 +36,48 @@ class _HeadLoss(torch.autograd.Function):
         scale: float,
         gradients_wanted: bool,
     ) -> Tensor:
-        grad_hidden, grad_weight, grad_bias = ctx.grads = [
-            torch.zeros_like(tensor) if tensor is not None and needed and gradients_wanted else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        weight = weight.to(hidden.dtype)
+        wants_hidden, wants_weight, wants_bias = (
+            gradients_wanted and needed for needed in ctx.needs_input_grad[:3]
+        )
+        grad_hidden: list[Tensor] = []
+        grad_weight: Tensor | None = None
+        grad_bias: Any = 0
+        rounded = weight.to(hidden.dtype)
         loss = torch.zeros((), device=hidden.device)
-        chunks = min(len(labels), -(-len(labels) * len(weight) // _LOGITS_PER_CHUNK))
-        for rows in torch.arange(len(labels), device=hidden.device).tensor_split(chunks):
-            part, right = hidden[rows], labels[rows, None]
-            logits = project(part, weight).float()
-            if bias is not None:
-                logits += bias
-            log_probs = torch.log_softmax(logits, -1, out=logits)
-            picked = log_probs.gather(1, right)
-            loss -= picked.sum()
-            if not gradients_wanted:
-                continue
-            # The gradient of cross-entropy: the probabilities, less one at the label.
-            grad = log_probs.exp_().scatter_(1, right, picked.expm1()).mul_(scale).to(part.dtype)
-            if grad_hidden is not None:
-                grad_hidden[rows] = project(grad, weight.mT)
-            if grad_weight is not None:
-                add_weight_gradient(grad_weight, grad, part)
-            if grad_bias is not None:
-                grad_bias += grad.sum(0)
+        chunks = math.ceil(len(labels) * len(weight) * hidden.element_size() / _CHUNK_BYTES)
+        chunks = min(chunks, len(labels))
+        for part, right in zip(*(x.tensor_split(chunks) for x in (hidden, labels)), strict=True):
+            grad = project(part, rounded)
+            loss += _loss_leaving_gradient(grad, bias, right, scale if gradients_wanted else None)
+            if wants_hidden:
+                grad_hidden.append(project(grad, rounded.mT))
+            if wants_weight:
+                grad_weight = add_weight_gradient(grad_weight, grad, part)
+            if wants_bias:
+                grad_bias += grad.sum(0, dtype=torch.float32)
+        ctx.grads = (
+            torch.cat(grad_hidden) if wants_hidden else None,
+            grad_weight,
+            grad_bias if wants_bias else None,
+        )
         return loss * scale
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         grads, ctx.grads = ctx.grads, None
         return *(None if part is None else part.mul_(grad) for part in grads), None, None, None
+
+
+def _loss_leaving_gradient(
+    logits: Tensor, bias: Tensor | None, labels: Tensor, scale: float | None
+) -> Tensor:
+    """The summed cross-entropy. Given a `scale`, `logits` becomes that times its gradient."""
+    rows = max(_CACHED_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(logits)
+    losses = []
+    for part, right in zip(logits.split(rows), labels[:, None].split(rows), strict=True):
+        exact = part.float() if bias is None else part.float().add_(bias)
+        picked = torch.log_softmax(exact, -1, out=exact).gather(1, right)
+        losses.append(-picked.sum())
+        if scale is not None:  # the probabilities, less one at the label
+            part.copy_(exact.exp_().scatter_(1, right, picked.expm1()).mul_(scale))
+    return torch.stack(losses).sum()

@@ -36,12 +36,13 @@ def weight_gradient(grad: Tensor, rows: Tensor) -> Tensor:
     return project(grad.flatten(0, -2).mT, rows.flatten(0, -2).mT)
 
 
-def add_weight_gradient(total: Tensor, grad: Tensor, rows: Tensor) -> None:
-    """total += grad.T @ rows, with no temporary of that size where the types allow it."""
+def add_weight_gradient(total: Tensor | None, grad: Tensor, rows: Tensor) -> Tensor:
+    """total + grad.T @ rows in fp32, with no temporary of that size where the types allow it."""
+    if total is None:
+        return weight_gradient(grad, rows).float()
     if total.dtype == grad.dtype:
-        total.addmm_(grad.mT, rows)
-    else:
-        total += weight_gradient(grad, rows)
+        return total.addmm_(grad.mT, rows)
+    return total.add_(weight_gradient(grad, rows))
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -18,6 +18,7 @@ def quieten() -> None:
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
         "DATASETS_VERBOSITY": "error",
         "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # transformers' bars go by this one too
         "HF_HUB_VERBOSITY": "error",
         "WANDB_SILENT": "true",
     }.items():

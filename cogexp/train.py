@@ -85,9 +85,6 @@ def _launch_under_torchrun(run: Callable[[], None]) -> None:
 
     processes.join()
     register_defaults(processes.from_first(launch_name()))
-    # Should a job fail in the first process alone, the others would wait for it forever.
-    if {"-m", "--multirun"} & set(sys.argv):
-        raise ConfigError("A sweep cannot run under torchrun. Use a launcher: +launcher=slurm.")
     if processes.rank() > 0:
         console.mute()
     try:

@@ -202,10 +202,12 @@ class CognitiveTrainer:
             held_out = read_examples(self.eval_dataset, "eval_dataset", config.max_seq_len)
             check_examples(self.model, held_out)
             chosen.append(HeldOutLoss(held_out, config.save_steps))
+        settings = {name: value for name, value in vars(config).items() if name != "device"}
+        settings["per_device_train_batch_size"] = config.batch_size
         for given in self.callbacks:
             callback = given() if isinstance(given, type) else given
             if not isinstance(callback, Callback):
-                callback = ForeignCallback(callback, config, self.tokenizer, config.logging_steps)
+                callback = ForeignCallback(callback, settings, self.tokenizer)
             chosen.append(callback)
         chosen.append(EpochLoss())
         if processes.rank() == 0:

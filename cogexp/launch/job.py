@@ -34,7 +34,12 @@ def run_job(config: DictConfig) -> float:
     quieten()  # a launcher's worker has not been through the entry point
     hydra = HydraConfig.get()
     folder, in_sweep = Path(hydra.runtime.output_dir), hydra.mode == RunMode.MULTIRUN
-    if int(os.environ.get("RANK", 0)) > 0:
+    under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if under_torchrun and in_sweep:
+        # Should a job fail in the first process alone, the others would wait for it forever.
+        console.fail("A sweep cannot run under torchrun. Use a launcher, such as +launcher=slurm.")
+        raise SystemExit(2)
+    if under_torchrun and int(os.environ["RANK"]) > 0:
         _assist(read_config(config)[0], folder)
         return math.nan
     (folder / RESULT_FILE).unlink(missing_ok=True)  # an earlier run's, where a folder is reused

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from cogexp.errors import ModelError, first_line
 from cogexp.store import content_hash, fingerprint
@@ -13,6 +16,24 @@ _SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
 class ModelSource:
     folder: Path
     key: str  # changes whenever the files do
+
+
+class _DownloadBar(tqdm):
+    """Of the Hub client's three bars, only the one for bytes written, and only if it takes time."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        hidden = not str(options.get("desc")).startswith("Reconstruct")
+        ours = {
+            "desc": "Downloading the model",
+            "delay": 2,
+            "leave": False,
+            "disable": hidden or None,
+        }
+        super().__init__(*args, **options | ours)
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if self.n:
+            super().refresh(*args, **options)
 
 
 def locate(name: str, revision: str | None = None, weights: bool = True) -> ModelSource:
@@ -43,7 +64,11 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
         ignored = ["*/*", "consolidated*"]
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
+                name,
+                revision=revision,
+                allow_patterns=patterns,
+                ignore_patterns=ignored,
+                tqdm_class=_DownloadBar,
             )
         )
 

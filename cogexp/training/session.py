@@ -122,11 +122,17 @@ class Session:
             chat, kwargs = "messages" in self.data.train.records[0], self.cfg.data.template_kwargs
             folder = self.work / "samples"
             chosen.append(Samples(cfg.samples, tokenizer, chat, kwargs, folder, self.logger))
+        settings = {
+            "output_dir": str(self.run),
+            "learning_rate": self.cfg.optimizer.lr,
+            "weight_decay": self.cfg.optimizer.weight_decay,
+            "logging_steps": 1,
+        }
         for name, own in cfg.arguments.items():
             arguments = {key: value for key, value in own.items() if key != targets.TARGET}
             built = targets.build(f"callbacks.{name}", own[targets.TARGET], arguments)
             native = isinstance(built, Callback)
-            chosen.append(built if native else ForeignCallback(built, self.cfg, tokenizer, 1))
+            chosen.append(built if native else ForeignCallback(built, settings, tokenizer))
         if cfg.epoch_loss:
             chosen.append(recording.EpochLoss())
         if processes.rank() == 0:

@@ -151,6 +151,13 @@ def test_transformers_style_callbacks_subclassed_or_not(tmp_path):
     assert (tmp_path / "checkpoints" / "step-2").is_dir()
 
 
+def test_transformers_own_early_stopping(tmp_path):
+    impatient = transformers.EarlyStoppingCallback(2, early_stopping_threshold=100)
+    cfg = config(tmp_path, save_steps=1, num_epochs=9)
+    output = CognitiveTrainer(model(), TOKENIZER, DATASET, cfg, DATASET, [impatient]).train()
+    assert output.global_step == 3
+
+
 def test_a_cognitive_model_is_watched_and_saved(tmp_path):
     own = MemoryLanguageModel(len(TOKENIZER), width=16)
     callbacks = [CognitiveStateCallback(log_every=4)]

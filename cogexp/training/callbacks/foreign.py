@@ -1,9 +1,11 @@
 """Running a callback that was written for transformers' `Trainer`."""
 
 import math
+from dataclasses import MISSING, fields
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import TrainerControl, TrainerState
+from transformers import IntervalStrategy, TrainerControl, TrainerState, TrainingArguments
 
 from cogexp.training import processes
 from cogexp.training.loop import Callback, Loop, Metrics
@@ -20,14 +22,16 @@ _NAMES = {
 class ForeignCallback(Callback):
     """Calls whichever of transformers' hooks the object has, be it a subclass or not.
 
-    `args` is what they get as such. `control.should_training_stop` and `should_save` are obeyed.
+    `settings` go into their `args`, over what the loop knows and transformers' defaults.
+    `control.should_training_stop` and `should_save` are obeyed.
     """
 
-    def __init__(self, inner: Any, args: Any, tokenizer: Any, logging_steps: int) -> None:
+    def __init__(self, inner: Any, settings: dict[str, Any], tokenizer: Any) -> None:
         self.inner = inner
-        self.args = args
+        self.settings = settings
+        self.args = SimpleNamespace()
         self.tokenizer = tokenizer
-        self.state = TrainerState(logging_steps=logging_steps)
+        self.state = TrainerState(logging_steps=settings["logging_steps"])
         self.control = TrainerControl()
 
     def on_train_begin(self, loop: Loop) -> None:
@@ -36,6 +40,7 @@ class ForeignCallback(Callback):
         state.num_train_epochs = math.ceil(loop.steps / loop.batches.steps_per_epoch)
         state.is_local_process_zero = state.is_world_process_zero = processes.rank() == 0
         state.log_history = [_renamed(line) for line in loop.progress.history]
+        self.args = SimpleNamespace(**_arguments(loop) | self.settings)
         self._call("on_train_begin", loop)
         self._begin_step(loop)
 
@@ -84,6 +89,25 @@ class ForeignCallback(Callback):
         loop.progress.stopped |= self.control.should_training_stop
         loop.wants_checkpoint |= self.control.should_save
         self.control.should_save = False
+
+
+def _arguments(loop: Loop) -> dict[str, Any]:
+    """The fields of `TrainingArguments`. A real one would set up accelerate's global state."""
+    cfg, hardware = loop.learner.cfg, loop.learner.hardware
+    usual = {item.name: item.default for item in fields(TrainingArguments)}
+    return {name: value for name, value in usual.items() if value is not MISSING} | {
+        "max_steps": loop.steps,
+        "num_train_epochs": loop.steps / loop.batches.steps_per_epoch,
+        "max_grad_norm": cfg.max_grad_norm,
+        "save_steps": cfg.save_steps,
+        "seed": loop.progress.seed,
+        "device": hardware.device,
+        "bf16": hardware.precision == "bf16",
+        "fp16": hardware.precision == "fp16",
+        "eval_strategy": IntervalStrategy.STEPS,
+        "metric_for_best_model": "eval_loss",
+        "greater_is_better": False,
+    }
 
 
 def _renamed(metrics: Metrics) -> Metrics:

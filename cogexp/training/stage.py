@@ -23,7 +23,7 @@ from cogexp.training.callbacks.samples import log_samples
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.device import Hardware, choose_hardware
 from cogexp.training.heap import release_memory
-from cogexp.training.session import Session
+from cogexp.training.job import TrainingJob
 
 VERSION = 1
 _SUMMARY = "train.json"
@@ -72,7 +72,7 @@ def train(
         if cfg.trainer.max_steps == 0:
             result = _copy_untrained(blueprint, store, folder / "model")
         else:
-            result = _train(Session(cfg, blueprint, data, hardware, work, run, logger), folder)
+            result = _train(TrainingJob(cfg, blueprint, data, hardware, work, run, logger), folder)
             share(run / METRICS_FILE, folder / METRICS_FILE)
         for kept in (*work.glob("checkpoints/step-*"), *work.glob("samples")):
             share(kept, folder / kept.relative_to(work))
@@ -102,7 +102,7 @@ def assist(cfg: Config, blueprint: Blueprint, data: Data, run: Path) -> None:
     hardware = _hardware(cfg)
     work: Path | None = processes.from_first(None)
     if work is not None and cfg.trainer.max_steps != 0:
-        _train(Session(cfg, blueprint, data, hardware, work, run, Logger()), None)
+        _train(TrainingJob(cfg, blueprint, data, hardware, work, run, Logger()), None)
 
 
 def _hardware(cfg: Config) -> Hardware:
@@ -117,9 +117,9 @@ def _hardware(cfg: Config) -> Hardware:
     return choose_hardware(cfg.trainer.device, cfg.precision.name)
 
 
-def _train(session: Session, output: Path | None) -> TrainResult:
+def _train(job: TrainingJob, output: Path | None) -> TrainResult:
     try:
-        return session.train(output)
+        return job.train(output)
     except (MemoryError, RuntimeError) as error:
         if guards.is_out_of_memory(error):
             raise TrainingError(f"Training ran out of memory. {guards.LESS_MEMORY}") from error

@@ -33,7 +33,7 @@ from cogexp.training.setup import build_learner, prepare_objective, summarize
 
 
 @dataclass
-class Session:
+class TrainingJob:
     cfg: Config
     blueprint: Blueprint
     data: Data

@@ -23,7 +23,7 @@ class _DownloadBar(tqdm):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         hidden = not str(options.get("desc")).startswith("Reconstruct")
-        ours = {
+        ours: dict[str, Any] = {
             "desc": "Downloading the model",
             "delay": 2,
             "leave": False,

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 import yaml
 
+from cogexp.compute.device import Hardware, choose_hardware
 from cogexp.config.data import DataConfig
 from cogexp.config.model import ModelConfig
 from cogexp.config.optimizer import OptimizerConfig
@@ -33,7 +34,6 @@ from cogexp.models.build import plan_model
 from cogexp.models.lora import add_adapter
 from cogexp.models.parts import decoder_layers
 from cogexp.store import Store
-from cogexp.training.device import Hardware, choose_hardware
 
 BATCH = 16
 LR = 1e-4
@@ -149,7 +149,7 @@ def needed_flop(model: Any, examples: list[Example]) -> float:
     Shared prefixes count once a step, the head and the last MLP only where there is a label,
     and attention only over the pairs that see each other. A frozen weight needs no gradient.
     """
-    from cogexp.training.fast.packing import pack
+    from cogexp.compute.packing import pack
 
     def per_token(module: Any) -> int:
         matrices = [weight for weight in module.parameters() if weight.dim() == 2]
@@ -169,7 +169,7 @@ def needed_flop(model: Any, examples: list[Example]) -> float:
 
 def peak_flop_per_s(hardware: Hardware) -> float:
     """The best single large product, through either of torch's matrix libraries."""
-    from cogexp.training.fast.matmul import project
+    from cogexp.compute.matmul import project
 
     best = 0.0
     for size in (1024, 2048, 3072):

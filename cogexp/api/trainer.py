@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 from cogexp import console
 from cogexp.api.datasets import prepare_dataset
 from cogexp.api.inputs import LoaderBatches, check_examples, read_examples
+from cogexp.compute.device import Hardware, choose_hardware
 from cogexp.config.hub import HubConfig
 from cogexp.config.optimizer import OptimizerConfig
 from cogexp.config.trainer import TrainerConfig
@@ -30,7 +31,6 @@ from cogexp.training.callbacks.foreign import ForeignCallback
 from cogexp.training.callbacks.held_out import HeldOutLoss
 from cogexp.training.callbacks.recording import EpochLoss, ProgressBar, Recorder
 from cogexp.training.checkpoints import Checkpoints, read_state
-from cogexp.training.device import Hardware, choose_hardware
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective, summarize
 

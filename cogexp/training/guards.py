@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from cogexp import console
+from cogexp.compute.device import Hardware
 from cogexp.config.trainer import TrainerConfig
 from cogexp.errors import TrainingError
 from cogexp.models.parts import token_embedding, trainable
 from cogexp.training import processes
-from cogexp.training.device import Hardware
 
 LESS_MEMORY = (
     "Lower trainer.micro_tokens or data.max_length, pass trainer.gradient_checkpointing=true, "

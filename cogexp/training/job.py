@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from cogexp import console
+from cogexp.compute.device import Hardware
+from cogexp.compute.heap import release_memory
 from cogexp.config import targets
 from cogexp.config.experiment import Config
 from cogexp.data.examples import Data, sample_indices
@@ -26,8 +28,6 @@ from cogexp.training.callbacks.foreign import ForeignCallback
 from cogexp.training.callbacks.held_out import EarlyStopping, HeldOutLoss
 from cogexp.training.callbacks.samples import Samples
 from cogexp.training.checkpoints import Checkpoints, read_state
-from cogexp.training.device import Hardware
-from cogexp.training.heap import release_memory
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective, summarize
 

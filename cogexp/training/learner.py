@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from cogexp.compute.device import Hardware
 from cogexp.config.trainer import TrainerConfig
 from cogexp.data.examples import Example
 from cogexp.errors import TrainingError
 from cogexp.models.parts import copy_state, restore_state, trainable, undisturbed
 from cogexp.training import processes
-from cogexp.training.device import Hardware
 from cogexp.training.objective import Objective, count_trained
 
 _NAMED_ROWS = 4

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from cogexp.compute.heap import HeapWatch
 from cogexp.data.examples import Example
 from cogexp.errors import TrainingError
 from cogexp.training import processes
 from cogexp.training.batches import Batches
 from cogexp.training.checkpoints import Checkpoints
-from cogexp.training.heap import HeapWatch
 from cogexp.training.learner import Learner, NotFinite
 from cogexp.training.randomness import reseed
 from cogexp.training.signals import deferred_interrupts

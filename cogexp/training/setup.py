@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from cogexp.compute.device import Hardware
+from cogexp.compute.heap import keep_freed_memory
 from cogexp.config.optimizer import OptimizerConfig
 from cogexp.config.trainer import TrainerConfig
 from cogexp.data.examples import Example
@@ -12,10 +14,8 @@ from cogexp.errors import ConfigError, TrainingError
 from cogexp.models.parts import trainable
 from cogexp.results import TrainResult
 from cogexp.training import processes
-from cogexp.training.device import Hardware
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
-from cogexp.training.heap import keep_freed_memory
 from cogexp.training.learner import Learner
 from cogexp.training.loop import Progress
 from cogexp.training.objective import Objective

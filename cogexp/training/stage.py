@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from cogexp.compute.device import Hardware, choose_hardware
+from cogexp.compute.heap import release_memory
 from cogexp.config import targets
 from cogexp.config.experiment import Config
 from cogexp.data.examples import Data
@@ -21,8 +23,6 @@ from cogexp.training import guards, processes
 from cogexp.training.callbacks.recording import log_checkpoints, record
 from cogexp.training.callbacks.samples import log_samples
 from cogexp.training.checkpoints import Checkpoints
-from cogexp.training.device import Hardware, choose_hardware
-from cogexp.training.heap import release_memory
 from cogexp.training.job import TrainingJob
 
 VERSION = 1

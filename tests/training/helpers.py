@@ -2,12 +2,12 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from cogexp.compute.device import choose_hardware
 from cogexp.config.optimizer import OptimizerConfig
 from cogexp.config.trainer import TrainerConfig
 from cogexp.data.examples import Example
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
-from cogexp.training.device import choose_hardware
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective
 

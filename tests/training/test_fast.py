@@ -3,13 +3,14 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
+from cogexp.compute import attention, matmul, packing
+from cogexp.compute.device import Hardware
 from cogexp.config.model import ModelConfig
 from cogexp.data.examples import Example
 from cogexp.models.lora import add_adapter
 from cogexp.models.memory import MemoryLanguageModel
 from cogexp.models.parts import trainable
-from cogexp.training.device import Hardware
-from cogexp.training.fast import attention, head, matmul, packing
+from cogexp.training.fast import head
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.objective import Objective, count_trained

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from cogexp.compute.device import Hardware
 from cogexp.config.trainer import TrainerConfig
 from cogexp.errors import TrainingError
 from cogexp.training import guards, stage
-from cogexp.training.device import Hardware
 from tests.training.helpers import CPU, VOCABULARY, random_model
 
 FP32 = Hardware(CPU, "fp32")

@@ -6,10 +6,10 @@ import pytest
 import torch
 import transformers
 
+from cogexp.compute.device import choose_hardware
 from cogexp.config.optimizer import OptimizerConfig
 from cogexp.errors import ConfigError, TrainingError
 from cogexp.training.batches import ShuffledBatches
-from cogexp.training.device import choose_hardware
 from cogexp.training.optimizer import build_optimizer, build_schedule
 from tests.training.helpers import (
     AtStep,

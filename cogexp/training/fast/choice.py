@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from cogexp import console
+from cogexp.compute.device import Hardware
 from cogexp.data.examples import Example
 from cogexp.errors import first_line
 from cogexp.models.parts import is_stateful, trainable, without_adapter
-from cogexp.training.device import Hardware
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.guards import is_out_of_memory
 from cogexp.training.objective import Objective

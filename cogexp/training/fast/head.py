@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cogexp.training.fast.matmul import add_weight_gradient, compute_dtype, project
+from cogexp.compute.matmul import add_weight_gradient, compute_dtype, project
 
 _CHUNK_BYTES = 2**26
 _CACHED_LOGITS = 2**19  # the softmax's several passes then stay in a processor's cache

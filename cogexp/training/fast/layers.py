@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cogexp.training.fast.matmul import compute_dtype, linear, project, weight_gradient
+from cogexp.compute.matmul import compute_dtype, linear, project, weight_gradient
 
 Forward = Callable[..., Tensor]
 

@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
+from cogexp.compute import packing
+from cogexp.compute.attention import PACKED, Layout
 from cogexp.data.examples import Example
 from cogexp.models.parts import decoder_layers, without_adapter
-from cogexp.training.fast import layers, packing
-from cogexp.training.fast.attention import Layout, packed_attention
+from cogexp.training.fast import layers
 from cogexp.training.fast.head import head_loss
 from cogexp.training.objective import Objective
-
-_ATTENTION = "cogexp_packed"
-AttentionInterface.register(_ATTENTION, packed_attention)
 
 
 class PackedObjective(Objective):
@@ -37,7 +34,7 @@ class PackedObjective(Objective):
     @contextmanager
     def active(self) -> Iterator[None]:
         config = without_adapter(self.model).config
-        usual, config._attn_implementation = config._attn_implementation, _ATTENTION
+        usual, config._attn_implementation = config._attn_implementation, PACKED
         try:
             with layers.swapped(self._forwards):
                 yield

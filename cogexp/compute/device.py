@@ -1,4 +1,4 @@
-"""Where training runs, and in which precision."""
+"""Where torch runs, and in which precision."""
 
 import os
 import sys

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from transformers import AttentionInterface
 
-from cogexp.training.fast.packing import Pack
+from cogexp.compute.packing import Pack
+
+PACKED = "cogexp_packed"  # the value of `attn_implementation` that selects it
 
 # Small enough that a block's scores stay in the processor's cache, and that little of the work
 # above the causal diagonal is done; large enough for efficient matrix products.
@@ -95,6 +98,9 @@ def packed_attention(
     with torch.autocast(query.device.type, enabled=False):
         blocks = packed_layout.blocks(sliding_window)
         return _BlockAttention.apply(query, key, value, blocks, scaling, dropout), None
+
+
+AttentionInterface.register(PACKED, packed_attention)
 
 
 @cache

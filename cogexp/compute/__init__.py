@@ -1,0 +1,1 @@
+"""Running a model in torch: the device, packed rows, and fast kernels for them."""

@@ -21,7 +21,7 @@ from cogexp.llama.files import GgufFile
 from cogexp.loggers import Logger
 from cogexp.models.build import Blueprint, plan_model
 from cogexp.quantize.calibration import without_held_out
-from cogexp.quantize.stage import quantize
+from cogexp.quantize.stage import check_tunable, quantize
 from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
 from cogexp.store import Store
 from cogexp.training.stage import SavedModel, train, untrained
@@ -60,8 +60,7 @@ class Pipeline:
         if result.train.steps:
             self._score_untrained(untrained(blueprint, store))
         for level in gguf.levels:
-            file = quantize(reference, model.folder, level, gguf, calibration, store)
-            self._ship(file, reference, model)
+            self._ship_level(level, reference, model, calibration)
         self._explain_collapses()
 
     def _calibration(self) -> Split:
@@ -75,8 +74,23 @@ class Pipeline:
         if self.cfg.gguf_eval.enabled:
             config, tokenizer = self.blueprint.transformers_config(), self.blueprint.tokenizer
             check_exportable(config, tokenizer, self.cfg.gguf_eval)
+            check_tunable(config, self.cfg.gguf_eval)
 
-    def _ship(self, file: GgufFile, reference: GgufFile, model: SavedModel) -> None:
+    def _ship_level(
+        self, level: str, reference: GgufFile, model: SavedModel, calibration: Split
+    ) -> None:
+        def made(method: str) -> GgufFile:
+            cfg, device = replace(self.cfg.gguf_eval, method=method), self.cfg.trainer.device
+            return quantize(reference, model.folder, level, cfg, calibration, self.store, device)
+
+        quant = self._ship(made(self.cfg.gguf_eval.method), reference, model)
+        if level == self.cfg.gguf_eval.sized_level:
+            quant.fallback_tensors = 0  # every type was chosen
+        elif quant.method == "tuned":
+            rival, _ = self._score(made("imatrix"), reference, f"{level} with an imatrix")
+            quant.imatrix_kld = rival.kld
+
+    def _ship(self, file: GgufFile, reference: GgufFile, model: SavedModel) -> QuantResult:
         """Put a file in the run folder, and score it."""
         target = self.folder / "gguf" / file.path.name
         for path in (file.path, *file.companions):
@@ -84,8 +98,10 @@ class Pipeline:
         modelfile = target.with_suffix(".Modelfile")
         write_modelfile(target, model.folder, modelfile, self.cfg.data.template_kwargs)
         quant, examples = self._score(file, reference)
-        self.result.quants.append(replace(quant, path=target.relative_to(self.folder).as_posix()))
+        quant.path = target.relative_to(self.folder).as_posix()
+        self.result.quants.append(quant)
         self.examples += examples
+        return quant
 
     def _score_untrained(self, model: SavedModel) -> None:
         tokenizer, label = self.blueprint.tokenizer, "the untrained model"

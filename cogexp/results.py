@@ -89,6 +89,7 @@ class QuantResult(Quality):
     kld_stderr: float | None = None
     top1_agreement: float | None = None
     top1_agreement_stderr: float | None = None
+    imatrix_kld: float | None = None  # for a tuned file: that of the same level with an imatrix
     tokens_per_s: float | None = None  # while generating one reply
     prompt_tokens_per_s: float | None = None
     threads: int | None = None  # with which the speeds were measured
@@ -104,6 +105,10 @@ class QuantResult(Quality):
     error: str | None = None  # why `cogexp evaluate` could not score the file
     test: Quality | None = None  # on data.test_path
     findings: list[dict[str, Any]] = field(default_factory=list)  # the doctor's, on a collapse
+
+    @property
+    def lost_to_imatrix(self) -> bool:
+        return self.kld is not None and self.imatrix_kld is not None and self.kld > self.imatrix_kld
 
     def quality(self) -> Quality:
         return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})

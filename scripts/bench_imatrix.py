@@ -34,7 +34,9 @@ def run(*command: object) -> str:
 class Bench:
     """Each step's output stays in `work`, so a second run makes only what is new."""
 
-    def __init__(self, wikitext: Path, name: str, work: Path) -> None:
+    def __init__(
+        self, wikitext: Path, name: str, work: Path, chunks: int = CALIBRATION_CHUNKS
+    ) -> None:
         from cogexp.export.stage import export
 
         self.store = Store(work)
@@ -42,21 +44,21 @@ class Bench:
         self.tokenizer = load_tokenizer(self.source.folder)
         self.reference = export(self.source.folder, self.source.key, QuantizingConfig(), self.store)
         self.test = wikitext / "test.txt"
-        self.folder = work / self.reference.key / content_hash(wikitext)
+        self.chunks = chunks
+        self.folder = work / self.reference.key / f"{content_hash(wikitext)}-{chunks}"
         self.folder.mkdir(parents=True, exist_ok=True)
         ids = self.tokenizer.encode((wikitext / "valid.txt").read_text(encoding="utf-8"))
         self.calibration = self.folder / "calibration.txt"
-        text = self.tokenizer.decode(ids[: CALIBRATION_CHUNKS * CHUNK + 8])
+        text = self.tokenizer.decode(ids[: chunks * CHUNK + 8])
         self.calibration.write_text(text, encoding="utf-8")
         self.options = ("-c", CHUNK, "-b", CHUNK, "-t", default_threads())
 
-    def ours(self, level: str) -> Path:
+    def ours(self, level: str, cfg: QuantizingConfig) -> Path:
         from cogexp.data.prepare import prepare_file
         from cogexp.quantize.stage import quantize
 
         data = DataConfig(max_length=CHUNK)
         split = prepare_file(str(self.calibration), data, self.tokenizer, self.store)
-        cfg = QuantizingConfig(method="imatrix", calibration_tokens=CALIBRATION_CHUNKS * CHUNK)
         return quantize(self.reference, self.source.folder, level, cfg, split, self.store).path
 
     def their_matrix(self) -> Path:
@@ -64,7 +66,7 @@ class Bench:
         if not path.exists():
             command = ("llama-imatrix", "-m", self.reference.path, "-f", self.calibration)
             with replacing(path) as part:
-                run(*command, *self.options, "--chunks", CALIBRATION_CHUNKS, "--no-ppl", "-o", part)
+                run(*command, *self.options, "--chunks", self.chunks, "--no-ppl", "-o", part)
         return path
 
     def theirs(self, level: str) -> Path:
@@ -75,20 +77,20 @@ class Bench:
                 run(*command, part, level, default_threads())
         return path
 
-    def reference_logits(self) -> Path:
-        path = self.folder / "reference.logits"
+    def reference_logits(self, text: Path) -> Path:
+        path = self.folder / f"{content_hash(text)}.logits"
         if not path.exists():
-            command = ("llama-perplexity", "-m", self.reference.path, "-f", self.test)
+            command = ("llama-perplexity", "-m", self.reference.path, "-f", text)
             with replacing(path) as part:
                 run(
                     *command, *self.options, "--chunks", SCORED_CHUNKS, "--kl-divergence-base", part
                 )
         return path
 
-    def divergence(self, file: Path) -> float:
-        log = self.folder / f"{content_hash(file)}.log"
+    def divergence(self, file: Path, text: Path) -> float:
+        log = self.folder / f"{content_hash(file)}-{content_hash(text)}.log"
         if not log.exists():
-            base = ("--kl-divergence-base", self.reference_logits(), "--kl-divergence")
+            base = ("--kl-divergence-base", self.reference_logits(text), "--kl-divergence")
             log.write_text(run("llama-perplexity", "-m", file, *self.options, *base))
         return float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", log.read_text())[0])
 
@@ -102,10 +104,11 @@ def main() -> None:
     args = parser.parse_args()
     quieten()
     bench = Bench(args.wikitext, args.model, args.work)
+    cfg = QuantizingConfig(method="imatrix", calibration_tokens=CALIBRATION_CHUNKS * CHUNK)
     rows = []
     for level in args.levels:
-        files = bench.ours(level), bench.theirs(level)
-        ours, theirs = map(bench.divergence, files)
+        files = bench.ours(level, cfg), bench.theirs(level)
+        ours, theirs = (bench.divergence(file, bench.test) for file in files)
         sizes = [console.size(file.stat().st_size) for file in files]
         rows.append([level, f"{ours:.4f}", f"{theirs:.4f}", f"{ours / theirs:.3f}", *sizes])
     print(console.table(["level", "KL ours", "KL theirs", "ratio", "ours", "theirs"], rows))

@@ -29,9 +29,11 @@ class QuantizingConfig(Section):
     reference: str = one_of("F16", "BF16")
     converter: str | None = None  # llama.cpp's convert_hf_to_gguf.py, for other architectures
     quant: Any = field(default_factory=lambda: ["Q8_0", "Q4_K_M", "Q4_0"])  # one level or a list
-    method: str = one_of("plain", "imatrix")
+    method: str = one_of("plain", "imatrix", "tuned")
     calibration: str | None = None  # default: the training data
     calibration_tokens: int = number(16384, at_least=1)
+    tuning_tokens: int = number(49152, at_least=256)  # more takes longer, and does less harm
+    target_mb: float | None = number(None, above=0)  # one more file: the best under this size
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,15 +47,30 @@ class QuantizingConfig(Section):
             return []
         listed = self.quant if isinstance(self.quant, list | tuple) else [self.quant]
         named = dict.fromkeys(str(level).upper() for level in listed)
-        return [level for level in named if level != self.reference]
+        return [level for level in (*named, self.sized_level) if level and level != self.reference]
+
+    @property
+    def sized_level(self) -> str | None:
+        """What the file for `target_mb` is called, in place of a level."""
+        return None if self.target_mb is None else f"{self.target_mb:g}MB"
+
+    def method_for(self, level: str) -> str:
+        if level == self.sized_level:
+            return "tuned"
+        return "plain" if level in UNQUANTIZED else self.method
+
+    @property
+    def methods(self) -> set[str]:
+        return set(map(self.method_for, self.levels))
 
     @property
     def calibrates(self) -> bool:
-        return self.method != "plain" and any(level not in UNQUANTIZED for level in self.levels)
+        return bool(self.methods - {"plain"})
 
 
 def check_level(level: str, cfg: QuantizingConfig) -> None:
-    check_choice("gguf_eval.quant", level, LEVELS)
+    if level != cfg.sized_level:
+        check_choice("gguf_eval.quant", level, LEVELS)
     if level in NEED_IMATRIX and cfg.method == "plain":
         raise ConfigError(
             f"gguf_eval.quant={level} needs an importance matrix. Add gguf_eval.method=imatrix."

@@ -3,6 +3,7 @@
 import errno
 import math
 import os
+import sys
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from cogexp import console
 from cogexp.config.experiment import Config, parse
 from cogexp.errors import CogexpError, ConfigError, first_line
 from cogexp.files import write_text
+from cogexp.launch.hint import tuning_hint
 from cogexp.launch.naming import LAUNCH_VARIABLE, job_name, sweep_name
 from cogexp.libraries import quieten
 from cogexp.loggers import check_logger, open_logger
@@ -102,6 +104,8 @@ def _run(
         closing = conclude()
         if not sweep:
             print(f"\n{levels_table(result)}\n\n{closing}", flush=True)
+            if hint := tuning_hint(cfg.gguf_eval, result, sys.argv[1:]):
+                print(hint, flush=True)
     if cfg.hub.push:
         # Each job of a sweep would overwrite the one before.
         own = replace(cfg.hub, repo_id=f"{cfg.hub.repo_id}-{sweep.job.num}") if sweep else cfg.hub

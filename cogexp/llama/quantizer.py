@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from cogexp.errors import LlamaError
@@ -17,8 +19,13 @@ Importance = Mapping[str, NDArray[np.float32]]
 
 
 def quantize_file(
-    source: Path, target: Path, level: str, importance: Importance | None = None
+    source: Path,
+    target: Path,
+    level: str,
+    importance: Importance | None = None,
+    types: Mapping[str, str] | None = None,
 ) -> None:
+    """`types` gives tensors, by name, another type than the level would."""
     from cogexp.llama.library import lib, new_error
 
     params = lib.llama_model_quantize_default_params()
@@ -27,9 +34,19 @@ def quantize_file(
     params.nthread = default_threads()
     if importance:
         params.imatrix = _imatrix_array(lib, importance)
+    if types:
+        params.tt_overrides = _type_array(lib, types)
     if lib.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params)):
         reason = new_error() or "it gave no reason"
         raise LlamaError(f"llama.cpp cannot quantize {source} to {level}: {reason}")
+
+
+def _type_array(lib: Any, types: Mapping[str, str]) -> Any:
+    array = (lib.llama_model_tensor_override * (len(types) + 1))()  # a null pattern ends it
+    for item, (name, kind) in zip(array, types.items(), strict=False):
+        item.pattern = f"^{re.escape(name)}$".encode()
+        item.type = GGMLQuantizationType[kind]
+    return array
 
 
 def _imatrix_array(lib: Any, importance: Importance) -> Any:

@@ -1,14 +1,19 @@
 """The tokens on which a quantization method studies the model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from cogexp import console
-from cogexp.data.examples import Split
+from cogexp.config.quantizing import QuantizingConfig
+from cogexp.data.examples import Example, Split
 from cogexp.errors import DataError
+from cogexp.llama.header import Header
+from cogexp.llama.runtime import Runtime
 from cogexp.store import fingerprint
+
+_LONGEST_CONTEXT = 4096
 
 
 def without_held_out(calibration: Split, held_out: Iterable[Split | None]) -> Split:
@@ -35,8 +40,8 @@ def without_held_out(calibration: Split, held_out: Iterable[Split | None]) -> Sp
     )
 
 
-def calibration_sample(split: Split | None, tokens: int, context: int) -> list[list[int]]:
-    """At most `tokens` tokens, as sequences that fit `context`, from examples all over `split`.
+def shuffled_examples(split: Split | None, header: Header) -> Iterator[Example]:
+    """Examples from all over `split`, cut to the context of the model in `header`.
 
     The order is fixed, so a larger sample holds every smaller one.
     """
@@ -45,11 +50,31 @@ def calibration_sample(split: Split | None, tokens: int, context: int) -> list[l
             "There is no training data to calibrate on. Name a file of text or chats like those "
             "that the model will see in gguf_eval.calibration, or pass gguf_eval.method=plain."
         )
-    sequences = []
+    context = header.metadata.get(f"{header.architecture}.context_length", _LONGEST_CONTEXT)
+    context = min(context, _LONGEST_CONTEXT)
     for index in np.random.RandomState(0).permutation(len(split.examples)):
-        ids = split.examples[int(index)].ids[:tokens].tolist()
-        sequences += [ids[start : start + context] for start in range(0, len(ids), context)]
-        tokens -= len(ids)
+        example = split.examples[int(index)]
+        if (top := example.ids.max()) >= len(header.metadata["tokenizer.ggml.tokens"]):
+            raise DataError(
+                f"The calibration data holds the token id {top}, which the model lacks."
+            )
+        for start in range(0, len(example.ids), context):
+            piece = slice(start, start + context)
+            ids, trained = example.ids[piece], example.trained[piece]
+            yield Example(ids, trained & (np.arange(len(ids)) > 0))
+
+
+def calibration_sample(split: Split | None, tokens: int, header: Header) -> list[list[int]]:
+    """At most `tokens` tokens."""
+    sequences = []
+    for example in shuffled_examples(split, header):
+        sequences.append(example.ids[:tokens].tolist())
+        tokens -= len(sequences[-1])
         if tokens == 0:
             break
     return sequences
+
+
+def runtime_of(cfg: QuantizingConfig) -> Runtime:
+    """The joined `gguf_eval` group also says where llama.cpp runs."""
+    return Runtime(getattr(cfg, "threads", None), gpu_layers=getattr(cfg, "gpu_layers", "auto"))

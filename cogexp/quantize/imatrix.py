@@ -4,6 +4,7 @@ The quantizer rounds most carefully the weights that meet large inputs.
 """
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -12,42 +13,30 @@ import numpy as np
 from cogexp import console
 from cogexp.config.quantizing import QuantizingConfig
 from cogexp.data.examples import Split
-from cogexp.errors import DataError, LlamaError
+from cogexp.errors import LlamaError
 from cogexp.llama.activations import SquaredInputs, sum_squared_inputs
 from cogexp.llama.child import run_in_child
 from cogexp.llama.files import GgufFile
 from cogexp.llama.header import read_header
 from cogexp.llama.quantizer import Importance
-from cogexp.llama.runtime import Runtime, llama_version
-from cogexp.quantize.calibration import calibration_sample
+from cogexp.llama.runtime import llama_version
+from cogexp.quantize.calibration import calibration_sample, runtime_of
 from cogexp.store import Entry, Store, fingerprint
 
 VERSION = 1
 IMATRIX_FILE = "imatrix.gguf"
-_LONGEST_CONTEXT = 4096
 
 
 def importance_matrix(
     reference: GgufFile, calibration: Split | None, cfg: QuantizingConfig, store: Store
 ) -> Entry:
     """A folder with IMATRIX_FILE, which every level of one model shares."""
-    header = read_header(reference.path)
-    context = header.metadata.get(f"{header.architecture}.context_length", _LONGEST_CONTEXT)
-    sequences = calibration_sample(
-        calibration, cfg.calibration_tokens, min(context, _LONGEST_CONTEXT)
-    )
-    if (top := max(map(max, sequences))) >= len(header.metadata["tokenizer.ggml.tokens"]):
-        raise DataError(f"The calibration data holds the token id {top}, which the model lacks.")
+    sequences = calibration_sample(calibration, cfg.calibration_tokens, read_header(reference.path))
     sample = fingerprint(sequences)
 
     def make(folder: Path) -> None:
         tokens = sum(map(len, sequences))
-        # The joined `gguf_eval` group also says where llama.cpp runs.
-        runtime = Runtime(
-            threads=getattr(cfg, "threads", None),
-            gpu_layers=getattr(cfg, "gpu_layers", "auto"),
-            context=max(map(len, sequences)),
-        )
+        runtime = replace(runtime_of(cfg), context=max(map(len, sequences)))
         with console.progress("Importance matrix", tokens, "token") as bar:
             found = run_in_child(
                 sum_squared_inputs,

@@ -1,17 +1,23 @@
 """The quantize stage: the reference file becomes a file of one level."""
 
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cogexp.config.quantizing import UNQUANTIZED, QuantizingConfig, check_level
+from cogexp.compute.device import choose_hardware
+from cogexp.config.quantizing import QuantizingConfig, check_level
 from cogexp.data.examples import Split
+from cogexp.errors import ConfigError
+from cogexp.export.architectures import ARCHITECTURES
 from cogexp.llama.child import run_in_child
 from cogexp.llama.files import GgufFile
-from cogexp.llama.quantizer import Importance, quantize_file
+from cogexp.llama.quantizer import quantize_file
 from cogexp.llama.runtime import llama_version
 from cogexp.quantize.imatrix import IMATRIX_FILE, importance_matrix, read_imatrix
+from cogexp.quantize.tuned.sizing import nearest_level
+from cogexp.quantize.tuned.study import Study
 from cogexp.store import Store
 
 VERSION = 1
@@ -27,10 +33,15 @@ class Job:
     cfg: QuantizingConfig
     calibration: Split | None
     store: Store
+    device: str
 
-    def round(self, target: Path, importance: Importance | None = None) -> None:
+    def round(self, target: Path, **options: Any) -> None:
         source, doing = self.reference.path, f"quantizing to {self.level}"
-        run_in_child(quantize_file, source, target, self.level, importance, doing=doing)
+        run_in_child(quantize_file, source, target, self.level, doing=doing, **options)
+
+    def study(self) -> Study:
+        device = choose_hardware(self.device, "fp32").device
+        return Study(self.reference, self.model, self.cfg, self.calibration, self.store, device)
 
 
 @dataclass(frozen=True)
@@ -47,13 +58,53 @@ def _plain(job: Job) -> Recipe:
 def _imatrix(job: Job) -> Recipe:
     entry = importance_matrix(job.reference, job.calibration, job.cfg, job.store)
     path = entry.path / IMATRIX_FILE
-    return Recipe(
-        {"imatrix": entry.key}, lambda target: job.round(target, read_imatrix(path)), (path,)
-    )
+
+    def write(target: Path) -> None:
+        job.round(target, importance=read_imatrix(path))
+
+    return Recipe({"imatrix": entry.key}, write, (path,))
+
+
+def _tuned(job: Job) -> Recipe:
+    if job.level == job.cfg.sized_level:
+        return _sized(job)
+    # It gives each tensor its type, and its values where that type has no grid here.
+    start, study = _quantize(job, "imatrix"), job.study()
+
+    def write(target: Path) -> None:
+        shutil.copyfile(start.path, target)
+        study.tune(target)
+
+    return Recipe({"start": start.key, **study.inputs}, write, start.companions)
+
+
+def _sized(job: Job) -> Recipe:
+    study = job.study()
+
+    def write(target: Path) -> None:
+        assert job.cfg.target_mb
+        types = study.types_for(int(job.cfg.target_mb * 1e6))
+        replace(job, level=nearest_level(types, study.header)).round(target, types=types)
+        study.tune(target)
+
+    return Recipe({"target_mb": job.cfg.target_mb, **study.inputs}, write)
 
 
 # By `gguf_eval.method`.
-METHODS: dict[str, Callable[[Job], Recipe]] = {"plain": _plain, "imatrix": _imatrix}
+METHODS: dict[str, Callable[[Job], Recipe]] = {
+    "plain": _plain,
+    "imatrix": _imatrix,
+    "tuned": _tuned,
+}
+
+
+def check_tunable(model_config: Any, cfg: QuantizingConfig) -> None:
+    """llama.cpp's converter may export a model that the tuner cannot take apart."""
+    if "tuned" in cfg.methods and model_config.model_type not in ARCHITECTURES:
+        raise ConfigError(
+            f"A {model_config.model_type} model cannot be tuned, only {', '.join(ARCHITECTURES)}. "
+            "Pass gguf_eval.method=imatrix, and leave gguf_eval.target_mb out."
+        )
 
 
 def quantize(
@@ -63,21 +114,25 @@ def quantize(
     cfg: QuantizingConfig,
     calibration: Split | None,
     store: Store,
+    device: str = "auto",
 ) -> GgufFile:
     """`calibration` is the training part, or a file of its own: never held-out data."""
     check_level(level, cfg)
-    method = "plain" if level in UNQUANTIZED else cfg.method
-    recipe = METHODS[method](Job(reference, model, level, cfg, calibration, store))
+    job = Job(reference, model, level, cfg, calibration, store, device)
+    return _quantize(job, cfg.method_for(level))
+
+
+def _quantize(job: Job, method: str) -> GgufFile:
+    recipe, level = METHODS[method](job), job.level
     inputs = {
         "version": VERSION,
-        "reference": reference.key,
+        "reference": job.reference.key,
         "level": level,
         "method": method,
         "llama.cpp": llama_version(),
         **recipe.inputs,
     }
     name = f"{level}.gguf"
-    entry = store.get(
-        "quantize", inputs, lambda folder: recipe.write(folder / name), f"the {level} file"
-    )
+    label = f"the {level} file" if method == "plain" else f"the {method} {level} file"
+    entry = job.store.get("quantize", inputs, lambda folder: recipe.write(folder / name), label)
     return GgufFile(entry.path / name, entry.key, level, method, recipe.companions)

@@ -32,7 +32,7 @@ def levels_table(result: RunResult) -> str:
     columns = measured(scores)
     rows = [[level_name(quant), *(column.cell(quant) for column in columns)] for quant in scores]
     table = console.table(["level", *(column.title for column in columns)], rows)
-    notes = [_sample_note(result), fallback_note(result.quants)]
+    notes = [_sample_note(result), fallback_note(result.quants), *_tuning_notes(result.quants)]
     notes += [line for quant in result.quants for line in _findings(level_name(quant), quant)]
     return _text([table, *(_wrap(note) for note in notes if note)])
 
@@ -50,6 +50,17 @@ def _sample_note(result: RunResult) -> str | None:
             f"{interval[0]:.1%} to {interval[1]:.1%}."
         )
     return note
+
+
+def _tuning_notes(quants: Sequence[QuantResult]) -> Iterator[str]:
+    for quant in quants:
+        if quant.kld is None or not quant.imatrix_kld:
+            continue
+        figures = f"{quant.kld / quant.imatrix_kld:.2f}× the KL divergence of its imatrix file"
+        if quant.lost_to_imatrix:
+            yield f"Tuned {quant.level} is worse: it has {figures}. Use gguf_eval.method=imatrix."
+        else:
+            yield f"Tuned {quant.level} has {figures}."
 
 
 def _findings(name: str, scores: QuantResult) -> Iterator[str]:
@@ -110,7 +121,8 @@ def verdict(row: Row) -> str:
         return "trained, not exported"
     if row.is_trouble:
         return row.kind
-    return "; ".join(filter(None, [row.verdict, causes(row.scores)]))
+    lost = "worse than imatrix" if row.scores.lost_to_imatrix else None
+    return "; ".join(filter(None, [row.verdict, causes(row.scores), lost]))
 
 
 def pick_text(ranking: Ranking, advice: Advice) -> str:

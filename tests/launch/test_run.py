@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -176,6 +177,21 @@ def test_quantizing_without_training_with_an_imatrix_and_a_test_set(launch):
     assert run.result["quants"][1]["test"]["eval_loss"] > 0
     assert (run.folder / "gguf" / "imatrix.gguf").is_file()
     assert "held-out rows out of the calibration data" in run.output
+
+
+def test_the_suggested_command_tunes_without_training_again(launch):
+    first = launch("gguf_eval.quant=[Q8_0,Q4_0]", "gguf_eval.tuning_tokens=512")
+    _, _, module, *suggested = shlex.split(first.output.splitlines()[-1])
+    run = launch(*suggested, "gguf_eval.target_mb=0.7")
+    _, tuned, sized = run.result["quants"]
+
+    assert (module, launch.made("train")) == ("cogexp.train", 1)
+    assert (tuned["level"], tuned["method"]) == ("Q4_0", "tuned")
+    assert tuned["kld"] < tuned["imatrix_kld"]
+    assert "the KL divergence of its imatrix file" in run.output
+    assert (sized["path"], sized["method"]) == ("gguf/0.7MB.gguf", "tuned")
+    assert sized["bytes"] <= 700_000
+    assert "tune it" not in run.output
 
 
 def test_the_tools_experiment_ships_a_template_that_keeps_the_tools(launch):

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,12 +14,14 @@ from tests.tiny import tiny_tokenizer
 
 def test_the_sample_is_bounded_and_spread():
     split = split_of(*([row] * 10 for row in range(100)))
-    sample = calibration_sample(split, 95, context=8)
+    metadata = {"x.context_length": 8, "tokenizer.ggml.tokens": range(100)}
+    header = SimpleNamespace(architecture="x", metadata=metadata)
+    sample = calibration_sample(split, 95, header)
 
     assert [len(ids) for ids in sample] == [8, 2] * 9 + [5]
     rows = {ids[0] for ids in sample}
     assert len(rows) == 10 and max(rows) - min(rows) > 50
-    assert calibration_sample(split, 500, context=8)[:18] == sample[:18]
+    assert calibration_sample(split, 500, header)[:18] == sample[:18]
 
 
 @pytest.mark.parametrize("shape", ["chat", "text"])

@@ -155,3 +155,13 @@ def test_the_table_of_one_run(tmp_path):
 )
 def test_values_are_written_as_one_would_type_them(value, text):
     assert show(value) == text
+
+
+@pytest.mark.parametrize(("imatrix_kld", "worse"), [(0.01, True), (0.04, False)])
+def test_a_tuned_file_that_loses_to_the_imatrix_one_is_marked(tmp_path, imatrix_kld, worse):
+    write_run(tmp_path, TWO)
+    result = read_result(tmp_path)
+    result.quants[1].kld, result.quants[1].imatrix_kld = 0.02, imatrix_kld
+    write_result(tmp_path, result)
+    assert ("Q4_0 is worse: it has 2.00×" in levels_table(result)) == worse
+    assert ("worse than imatrix" in comparison_text(compared(tmp_path))) == worse

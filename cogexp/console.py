@@ -15,6 +15,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 _SECONDS_BETWEEN_LOGGED_BARS = 30
 
 _muted = False
+_said: set[str] | None = None
 
 
 def mute() -> None:
@@ -23,18 +24,29 @@ def mute() -> None:
     _muted = True
 
 
+def drop_repeats() -> None:
+    """From now on give each note once: the jobs of a sweep have most of theirs in common."""
+    global _said
+    _said = _said or set()
+
+
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would otherwise obey."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def say(text: str) -> None:
+def say(text: str, again: bool = False) -> None:
+    """`again` holds out against `drop_repeats`."""
+    if _said is not None:
+        if text in _said and not again:
+            return
+        _said.add(text)
     if not _muted:
         tqdm.write(printable(text), file=sys.stderr)
 
 
 def warn(text: str) -> None:
-    say(f"Warning: {text}")
+    say(f"Warning: {text}", again=True)
 
 
 def fail(text: str) -> None:

@@ -56,7 +56,7 @@ class Pipeline:
 
         reference = export(model.folder, model.key, gguf, store)
         result.reference = reference.level
-        self._ship(reference, reference, model)
+        self._ship(reference, reference)
         if result.train.steps:
             self._score_untrained(untrained(blueprint, store))
         for level in gguf.levels:
@@ -83,20 +83,20 @@ class Pipeline:
             cfg, device = replace(self.cfg.gguf_eval, method=method), self.cfg.trainer.device
             return quantize(reference, model.folder, level, cfg, calibration, self.store, device)
 
-        quant = self._ship(made(self.cfg.gguf_eval.method), reference, model)
+        quant = self._ship(made(self.cfg.gguf_eval.method), reference)
         if level == self.cfg.gguf_eval.sized_level:
             quant.fallback_tensors = 0  # every type was chosen
         elif quant.method == "tuned":
             rival, _ = self._score(made("imatrix"), reference, f"{level} with an imatrix")
             quant.imatrix_kld = rival.kld
 
-    def _ship(self, file: GgufFile, reference: GgufFile, model: SavedModel) -> QuantResult:
+    def _ship(self, file: GgufFile, reference: GgufFile) -> QuantResult:
         """Put a file in the run folder, and score it."""
         target = self.folder / "gguf" / file.path.name
         for path in (file.path, *file.companions):
             share(path, target.with_name(path.name))
         modelfile = target.with_suffix(".Modelfile")
-        write_modelfile(target, model.folder, modelfile, self.cfg.data.template_kwargs)
+        write_modelfile(target, self.blueprint.tokenizer, modelfile, self.cfg.data.template_kwargs)
         quant, examples = self._score(file, reference)
         quant.path = target.relative_to(self.folder).as_posix()
         self.result.quants.append(quant)

@@ -15,7 +15,6 @@ from cogexp import console
 from cogexp.data.templates import added_bos
 from cogexp.export.chats import Message, end_of_turn, render, say
 from cogexp.files import write_text
-from cogexp.models.tokenizer import load_tokenizer
 
 _SYSTEM, _ASKED, _ASKED_AGAIN, _ANSWERED = "SYSTEMTEXT", "FIRSTASK", "NEXTASK", "ANSWERTEXT"
 _RESULTS = ("FIRSTRESULT", "NEXTRESULT")
@@ -35,10 +34,8 @@ class _Unlike(Exception):
 
 
 def write_modelfile(
-    gguf: Path, model: Path, target: Path, template_kwargs: Mapping[str, Any] | None = None
+    gguf: Path, tokenizer: Any, target: Path, template_kwargs: Mapping[str, Any] | None = None
 ) -> None:
-    """`model` is the folder that `gguf` was exported from."""
-    tokenizer = load_tokenizer(model)
     source = os.path.relpath(gguf.absolute(), target.absolute().parent)
     lines = [f"# ollama create NAME -f {target.name}", f"FROM {_quoted(f'./{source}')}"]
     try:

@@ -1,5 +1,6 @@
 """The export stage: a saved model becomes a verified GGUF file."""
 
+import hashlib
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -30,6 +31,8 @@ VERSION = 1
 
 # A run meets one tokenizer three times: before training, trained and untrained.
 _splittings: dict[str, Splitting] = {}
+# Parsing a large vocabulary to key it would be most of the work of a job that reuses everything.
+_keys: dict[tuple[str, str], str] = {}
 
 
 def check_exportable(model_config: Any, tokenizer: Any, cfg: QuantizingConfig) -> None:
@@ -105,8 +108,13 @@ def _vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary:
 
 def _tokenizer_key(tokenizer: Any) -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    rules = tokenizer_spec(tokenizer) if backend else tokenizer.get_vocab()
-    return fingerprint([rules, tokenizer.special_tokens_map, tokenizer.chat_template])
+    rest = [tokenizer.special_tokens_map, tokenizer.chat_template]
+    if not backend:
+        return fingerprint([tokenizer.get_vocab(), *rest])
+    known = hashlib.sha256(backend.to_str().encode()).hexdigest(), fingerprint(rest)
+    if known not in _keys:
+        _keys[known] = fingerprint([tokenizer_spec(tokenizer), *rest])
+    return _keys[known]
 
 
 def _check_size(model: Path, tokenizer: Any, size: int) -> None:

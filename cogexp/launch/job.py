@@ -85,6 +85,7 @@ def _run(
     name = job_name(sweep) if sweep else f"{folder.parent.name} {folder.name}"
     group = cfg.logger.group or (sweep_name(folder.parent) if sweep else None)
     if sweep:
+        console.drop_repeats()
         console.say(f"\nJob {sweep.job.num}: {name}")
     with open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger:
         pipeline = Pipeline(cfg, _store(cfg), folder, logger, result)
@@ -102,7 +103,10 @@ def _run(
             conclude()
             raise
         closing = conclude()
-        if not sweep:
+        if sweep:
+            reused = result.train and result.train.reused
+            console.say("Done, with its training reused." if reused else "Done.", again=True)
+        else:
             print(f"\n{levels_table(result)}\n\n{closing}", flush=True)
             if hint := tuning_hint(cfg.gguf_eval, result, sys.argv[1:]):
                 print(hint, flush=True)

@@ -12,6 +12,7 @@ from cogexp.config.quantizing import QuantizingConfig
 from cogexp.data.templates import Renderer, amend_template, render_prompt
 from cogexp.export.chats import TOOLS, say
 from cogexp.export.stage import export, write_modelfile
+from cogexp.models.tokenizer import load_tokenizer
 from cogexp.store import Store
 from tests.export.models import from_pieces, save
 from tests.export.servers import free_port, real_template, serving
@@ -39,7 +40,9 @@ TOOL_CHATS = [
 def modelfile_for(tokenizer, folder, gguf=None, **options):
     tokenizer.save_pretrained(folder / "model")
     target = folder / "gguf" / "Modelfile"
-    write_modelfile(gguf or target.with_name("Q4_K_M.gguf"), folder / "model", target, **options)
+    write_modelfile(
+        gguf or target.with_name("Q4_K_M.gguf"), load_tokenizer(folder / "model"), target, **options
+    )
     return target
 
 

@@ -21,6 +21,7 @@ def test_the_ready_made_sweep_trains_three_times_and_logs_twelve_runs_and_a_summ
     assert (len(jobs(sweep)), trainings(sweep)) == (12, 3)
     assert (launch.made("export"), launch.made("quantize")) == (3 + 1, 12)  # and the untrained
     assert sweep.output.count("wandb sync") == 1
+    assert (sweep.output.count("rows read"), sweep.output.count("training reused")) == (1, 9)
     assert (sweep.folder / "report.html").is_file()
 
     logged = read_runs(sweep.folder)

@@ -52,7 +52,8 @@ def serving(gguf: Path) -> Iterator[openai.OpenAI]:
 
 def is_ready(client: openai.OpenAI) -> bool:
     with suppress(openai.APIError):  # refused, or still loading
-        return bool(client.completions.create(model="", prompt="a", max_tokens=1))
+        greeting = [{"role": "user", "content": "Hi"}]
+        return bool(client.chat.completions.create(model="", messages=greeting, max_tokens=1))
     return False
 
 

@@ -4,18 +4,23 @@
 
 Both sides are given the first 64 × 512 tokens of WikiText-2's valid.txt. Each text is scored on its
 first 16 × 512 tokens: `test` is WikiText-2's test.txt, and `later` is its second half. The first
-level's time includes what all levels share. llama.cpp's three programs must be on PATH.
+level's time includes what all levels share. llama.cpp's three programs must be on PATH, and for
+--autoround so must `auto-round`, from Intel's package of that name.
 """
 
 import argparse
+import shlex
+import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from bench_imatrix import Bench
+from bench_imatrix import CHUNK, Bench, run
 
 from cogexp import console
 from cogexp.config.quantizing import QuantizingConfig
+from cogexp.files import write_json
 from cogexp.libraries import quieten
 
 CALIBRATION_CHUNKS = 64
@@ -28,6 +33,22 @@ def texts_for(bench: Bench, data: Path) -> dict[str, Path]:
     return dict(zip(TEXTS, (bench.test, later, data / "shakespeare.txt"), strict=True))
 
 
+def autoround(bench: Bench, level: str, options: str) -> Path:
+    """Intel's tuned rounding, on the same chunks."""
+    ids = bench.tokenizer.encode(bench.calibration.read_text(encoding="utf-8"))
+    # It drops a text that is short of a chunk, and its tokenizer may count a little differently.
+    chunks = [ids[index * CHUNK :][: CHUNK + 8] for index in range(bench.chunks)]
+    with tempfile.TemporaryDirectory(dir=bench.folder) as name:
+        data = Path(name) / "chunks.json"
+        write_json(data, [bench.tokenizer.decode(chunk) for chunk in chunks])
+        run(
+            *("auto-round", "--model", bench.source.folder, "--format", f"gguf:{level.lower()}"),
+            *("--dataset", data, "--nsamples", bench.chunks, "--seqlen", CHUNK),
+            *("--output_dir", name, *shlex.split(options)),
+        )
+        return next(Path(name).rglob("*.gguf")).replace(bench.folder / f"autoround-{level}.gguf")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
@@ -37,24 +58,30 @@ def main() -> None:
     add("--texts", nargs="+", choices=TEXTS, default=["test"])
     add("--tokens", type=int, default=QuantizingConfig().tuning_tokens)
     add("--sized", action="store_true", help="also try gguf_eval.target_mb at each level's size")
+    add("--autoround", help='also run AutoRound with these options, as in "--iters 40"')
     add("--work", type=Path, default=Path("outputs/bench_imatrix"))
     args = parser.parse_args()
     quieten()
     bench = Bench(args.data / "wikitext-2", args.model, args.work, CALIBRATION_CHUNKS)
     texts = texts_for(bench, args.data)
     cfg = QuantizingConfig(method="tuned", tuning_tokens=args.tokens)
-    header = ["file", "text", "KL ours", "KL theirs", "ratio", "size ratio", "minutes"]
+    header = ["file", "text", "KL", "KL llama-quantize", "ratio", "size ratio", "minutes"]
     for level in args.levels:
         theirs, rows = bench.theirs(level), []
         size = theirs.stat().st_size
         sized = replace(cfg, target_mb=size / 1e6)
-        for name, keys in [(level, cfg), *[(sized.sized_level, sized)] * args.sized]:
+        makers = {level: partial(bench.ours, level, cfg)}
+        if args.sized:
+            makers[sized.sized_level] = partial(bench.ours, sized.sized_level, sized)
+        if args.autoround:
+            makers[f"AutoRound {level}"] = partial(autoround, bench, level, args.autoround)
+        for name, make in makers.items():
             started = time.perf_counter()
-            ours = bench.ours(name, keys)
+            file = make()
             minutes = (time.perf_counter() - started) / 60
             for text in args.texts:
-                our_kl, their_kl = (bench.divergence(file, texts[text]) for file in (ours, theirs))
-                figures = (our_kl, their_kl, our_kl / their_kl, ours.stat().st_size / size)
+                kl, their_kl = (bench.divergence(path, texts[text]) for path in (file, theirs))
+                figures = (kl, their_kl, kl / their_kl, file.stat().st_size / size)
                 rows.append([name, text, *(f"{x:.4f}" for x in figures), f"{minutes:.1f}"])
         print(console.table(header, rows, left=2), flush=True)
 

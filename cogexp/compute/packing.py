@@ -44,16 +44,18 @@ def split(examples: Sequence[Example], budget: int) -> list[list[Example]]:
     """Groups of about `budget` packed tokens. An example that is longer goes alone.
 
     A prefix that a whole group shares is not counted: a long one would otherwise fill the
-    budget by itself and be computed again for every example.
+    budget by itself and be computed again for every example. Since each further group repeats
+    the prefix, it also raises the budget by its length, to double at most.
     """
     groups: list[list[Example]] = []
     tokens = common = 0
     for example in in_tree_order(examples):
         own = inputs(example)
         shared = shared_length(inputs(groups[-1][-1]), own) if groups else 0
-        if groups and tokens + len(own) - shared - min(common, shared) <= budget:
+        prefix = min(common, shared)
+        if groups and tokens + len(own) - shared <= budget + prefix + min(prefix, budget):
             groups[-1].append(example)
-            tokens, common = tokens + len(own) - shared, min(common, shared)
+            tokens, common = tokens + len(own) - shared, prefix
         else:
             groups.append([example])
             tokens = common = len(own)

@@ -128,6 +128,12 @@ def test_each_group_computes_its_prefix_once_even_past_the_budget():
     assert [len(packing.pack(group).ids) for group in groups] == [516, 516]
 
 
+@pytest.mark.parametrize(("prefix", "sizes"), [(0, [4] * 4), (20, [6, 6, 4]), (500, [8, 8])])
+def test_a_prefix_raises_the_budget_by_its_length_to_double_at_most(prefix, sizes):
+    examples = [example([50] * prefix + [n] * 11, prefix + 1) for n in range(16)]  # 10 own inputs
+    assert list(map(len, packing.split(examples, budget=40))) == sizes
+
+
 def test_attention_dropout_has_the_right_gradient():
     pack = packing.pack(random_examples(0, count=3, shared=True, longest=40))
     layout, length = attention.Layout(pack, CPU), len(pack.ids)

@@ -3,6 +3,7 @@
 Notes, warnings and progress go to standard error, so that standard output holds results alone.
 """
 
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -22,6 +23,12 @@ def mute() -> None:
     """Silence notes and bars in this process: among many, only the first one speaks."""
     global _muted
     _muted = True
+
+
+def survive_any_encoding() -> None:
+    """Have standard output spell out what its encoding lacks, as standard error does."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def drop_repeats() -> None:

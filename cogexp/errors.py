@@ -1,8 +1,13 @@
 """Failures that a user can act on. Entry points print these as one message, with no traceback."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+LESS_DISK = (
+    "Free some space (`cogexp store --prune`), lower trainer.keep_checkpoints, "
+    "or put store and hydra.run.dir on another disk."
+)
 _LISTED = 25  # more names than this are no help in one line
 
 
@@ -43,6 +48,20 @@ def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
     nearest = f"The nearest is {prefix}{by_lower[far[0]]}. " if far and prefix else ""
     listed = f"Choose from: {', '.join(by_lower.values())}."
     return nearest if nearest and len(by_lower) > _LISTED else nearest + listed
+
+
+def disk_trouble(error: BaseException) -> CogexpError | None:
+    """What to tell a training's user, if `error` comes from a disk that cannot be written."""
+    number = getattr(error, "errno", None)
+    # Libraries written in Rust keep only the system's words.
+    if number in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
+        return CogexpError(f"The disk is full. {LESS_DISK}")
+    if isinstance(error, OSError) and number in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return CogexpError(
+            f"{error.filename or 'A file'}: {error.strerror}. Check the permissions, "
+            "or put store and hydra.run.dir (in a sweep, hydra.sweep.dir) elsewhere."
+        )
+    return None
 
 
 def first_line(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import errno
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from typing import Any
 
 # Below this size a copy costs nothing, and the user may want to edit it.
 _LINK_FROM_BYTES = 8_000_000
+_FULL_BELOW_BYTES = 65_536
 
 
 @contextmanager
@@ -19,10 +21,22 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        yield temporary
+        with watching_space(path.parent):
+            yield temporary
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def watching_space(folder: Path) -> Iterator[None]:
+    """Put a failure down to the disk if that is full. numpy and llama.cpp do not say so."""
+    try:
+        yield
+    except Exception as error:
+        if shutil.disk_usage(folder).free < _FULL_BELOW_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from error
+        raise
 
 
 def write_text(path: Path, text: str) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from cogexp import console
-from cogexp.files import flush_folder, read_json, write_json
+from cogexp.files import flush_folder, read_json, watching_space, write_json
 
 SCHEMA = 1
 ENTRY_FILE = "entry.json"
@@ -115,7 +115,8 @@ class Store:
         remove(temporary)
         temporary.mkdir()
         try:
-            make(temporary)
+            with watching_space(temporary):
+                make(temporary)
             entry = {
                 "schema": SCHEMA,
                 **json.loads(json.dumps(about, default=_plain)),

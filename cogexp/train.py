@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 
 from cogexp import console
 from cogexp.config.experiment import defaults
-from cogexp.errors import CogexpError, ConfigError
+from cogexp.errors import CogexpError, ConfigError, disk_trouble
 from cogexp.launch import overrides
 from cogexp.launch.job import interrupted, run_job
 from cogexp.launch.naming import LAUNCH_VARIABLE, launch_name
@@ -28,6 +28,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 def main() -> int:
     quieten()
+    console.survive_any_encoding()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     try:
         _launch()
@@ -38,7 +39,7 @@ def main() -> int:
         console.fail(str(overrides.explain(error, CONF)))
         return 2
     except (CogexpError, OSError, yaml.YAMLError) as error:
-        console.fail(str(error))
+        console.fail(str(disk_trouble(error) or error))
         return 2 if isinstance(error, ConfigError | yaml.YAMLError) else 1
     return 0
 
@@ -70,7 +71,7 @@ def _launch() -> None:
     except (HydraException, CogexpError):
         raise
     except Exception as error:
-        if not NoteSweep.started:
+        if not NoteSweep.started or disk_trouble(error):
             raise
         # A launcher fails when a worker is killed. The jobs that finished still get their table.
         console.fail(f"The launcher failed: {type(error).__name__}: {error}")

@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     tools = parser.add_subparsers(dest="tool", required=True, metavar="TOOL")
     quieten()
+    console.survive_any_encoding()
     for name, summary in TOOLS.items():
         tool = tools.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if list(arguments[:1]) == [name]:  # importing only this one keeps start-up quick

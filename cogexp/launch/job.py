@@ -1,6 +1,5 @@
 """One Hydra job: check the config, run the pipeline, and leave a result whatever happens."""
 
-import errno
 import math
 import os
 import sys
@@ -16,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from cogexp import console
 from cogexp.config.experiment import Config, parse
-from cogexp.errors import CogexpError, ConfigError, first_line
+from cogexp.errors import CogexpError, ConfigError, disk_trouble, first_line
 from cogexp.files import write_text
 from cogexp.launch.hint import tuning_hint
 from cogexp.launch.naming import LAUNCH_VARIABLE, job_name, sweep_name
@@ -130,16 +129,10 @@ def _store(cfg: Config) -> Store:
 def _explain(error: BaseException, folder: Path) -> CogexpError:
     if isinstance(error, KeyboardInterrupt):
         return CogexpError(interrupted(error))
-    if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
-        return CogexpError(
-            "The disk is full. Free some space (`cogexp store --prune`), lower "
-            "trainer.keep_checkpoints, or put store and hydra.run.dir on another disk."
-        )
+    error = disk_trouble(error) or error
     if isinstance(error, CogexpError):
         kept = f" The model is safe in {folder / 'model'}." if (folder / "model").is_dir() else ""
         return (ConfigError if isinstance(error, ConfigError) else CogexpError)(f"{error}{kept}")
-    if isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
-        return CogexpError(f"{error}. Check the permissions, or set store and hydra.run.dir.")
     write_text(folder / _TRACEBACK_FILE, "".join(traceback.format_exception(error)))
     return CogexpError(
         f"{type(error).__name__}: {first_line(error)} "

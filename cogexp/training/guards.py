@@ -12,17 +12,13 @@ from torch import nn
 from cogexp import console
 from cogexp.compute.device import Hardware
 from cogexp.config.trainer import TrainerConfig
-from cogexp.errors import TrainingError
+from cogexp.errors import LESS_DISK, TrainingError
 from cogexp.models.parts import token_embedding, trainable
 from cogexp.training import processes
 
 LESS_MEMORY = (
     "Lower trainer.micro_tokens or data.max_length, pass trainer.gradient_checkpointing=true, "
     "or train an adapter with model.lora_rank=16."
-)
-LESS_DISK = (
-    "Free some space (`cogexp store --prune`), lower trainer.keep_checkpoints, "
-    "or put store and hydra.run.dir on another disk."
 )
 
 _LIBRARIES_BYTES = 0.6e9  # torch and transformers themselves

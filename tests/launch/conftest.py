@@ -81,15 +81,14 @@ class Launcher:
             "logger": "none",
         }
         given = {override.partition("=")[0]: override for override in overrides}
-        return list(
-            (given | {key: f"{key}={tiny[key]}" for key in tiny if key not in given}).values()
-        )
+        given |= {key: f"{key}={tiny[key]}" for key in tiny if key not in given}
+        return sorted(given.values(), key=lambda word: word[0] != "-")  # options go first
 
     def start(self, *overrides, **environment):
         self.count += 1
         folder, log = self.root / f"run{self.count}", self.root / f"run{self.count}.log"
         places = [f"hydra.run.dir={folder}", f"hydra.sweep.dir={folder}"]
-        arguments = [*self.arguments(*overrides), *places]
+        arguments = self.arguments(*places, *overrides)
         process = _PROCESSES.Process(target=_main, args=(arguments, self.root, log, environment))
         log.touch()
         process.start()
@@ -104,6 +103,7 @@ class Launcher:
             [sys.executable, *program, "-m", "cogexp.train", *self.arguments(*overrides)],
             cwd=self.root,
             env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             timeout=_PATIENCE,

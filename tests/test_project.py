@@ -12,6 +12,7 @@ from cogexp.config.experiment import defaults
 from cogexp.config.optimizer import SHIPPED_ARGUMENTS
 from cogexp.launch.overrides import all_keys
 from tests.conftest import ROOT
+from tests.releases.surface import flags
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
@@ -37,6 +38,11 @@ def test_every_key_is_in_the_manual():
     assert [key for key in all_keys(defaults()) if f"`{key}`" not in MANUAL] == []
 
 
+def test_every_option_is_in_the_manual():
+    named = set(re.findall(r"--[a-z][a-z-]*", MANUAL))
+    assert {flag for own in flags().values() for flag in own} - named == set()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_what_a_page_names_exists(page):
     text, keys = page.read_text(encoding="utf-8"), all_keys(defaults())
@@ -47,8 +53,9 @@ def test_what_a_page_names_exists(page):
     folders = "|".join(path.name for path in (ROOT / "conf").iterdir() if path.is_dir())
     for group, choice in re.findall(rf"[ `]\+?({folders})=([a-z][\w.-]*\w)(?=[ `\n])", text):
         assert (ROOT / "conf" / group / f"{choice}.yaml").exists() or choice == "mine"
-    for tool in re.findall(r"(?:`|^ {4}|/)cogexp ([a-z]+)", text, re.MULTILINE):
+    for tool, rest in re.findall(r"(?:`|^ {4}|/)cogexp ([a-z]+)([^`\n]*)", text, re.MULTILINE):
         assert tool in TOOLS
+        assert set(re.findall(r" (--[a-z-]+)", rest)) <= set(flags()[tool])
     for script in re.findall(r"scripts/[\w.]*\w", text):
         assert (ROOT / script).exists()
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):

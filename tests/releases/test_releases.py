@@ -1,0 +1,70 @@
+"""What each release offered still works, and what it stored still opens. Never edit its folder."""
+
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from cogexp.cli import main
+from cogexp.results import read_examples, read_metrics, read_result
+from tests.launch.conftest import Launcher
+from tests.releases.surface import surface
+
+RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+def holds(opened, stored):
+    """Whether all of `stored` is in `opened`, which may have gained fields."""
+    if isinstance(stored, dict):
+        return all(key in opened and holds(opened[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(opened) == len(stored) and all(map(holds, opened, stored))
+    return opened == stored
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_a_release_is_kept():
+    assert RELEASES
+
+
+def test_every_public_name_is_still_there(release):
+    assert set((release / "surface.txt").read_text().splitlines()) - surface() == set()
+
+
+def test_a_run_folder_opens_whole(release, capsys):
+    run = release / "run"
+    stored = json.loads((run / "result.json").read_text())
+    del stored["schema"]
+    assert holds(asdict(read_result(run)), stored)
+    assert holds([asdict(line) for line in read_examples(run)], lines(run / "examples.jsonl"))
+    assert read_metrics(run) == lines(run / "metrics.jsonl")
+
+    assert main(["compare", str(run)]) == 0
+    assert f"{stored['quants'][1]['eval_loss']:.4f}" in capsys.readouterr().out
+    assert "Q8_0" in (run / "report.html").read_text()
+
+
+def test_its_command_goes_on_from_its_checkpoint_to_the_same_model(release):
+    run = release / "run"
+    typed = yaml.safe_load((run / ".hydra" / "overrides.yaml").read_text())
+    resume = f"trainer.resume_from={run / 'checkpoints' / 'step-6'}"
+    again = Launcher(release, "null")(*typed, "trainer.global_batch_size=8", resume)
+
+    assert again.result["train"]["resumed_from_step"] == 6
+    now, then = (load_file(path / "model" / "model.safetensors") for path in (again.folder, run))
+    torch.testing.assert_close(now, then, atol=1e-4, rtol=0)
+    scores = [[quant.eval_loss for quant in read_result(at).quants] for at in (again.folder, run)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3)

@@ -6,9 +6,11 @@ Each costly stage goes through the store, so whatever was made before is reused.
 filled in on the way, so that it holds all that was reached if a later stage fails.
 """
 
+from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from cogexp import console
 from cogexp.config.experiment import Config
 from cogexp.config.scoring import ScoringConfig
 from cogexp.data.examples import Data, Split
@@ -47,6 +49,8 @@ class Pipeline:
         self.blueprint, self.data = blueprint, data = read_inputs(cfg, store)
         result.eval_data = scoring_key(data.eval, gguf)
         calibration = self._calibration()
+        if gguf.enabled and "tuned" in gguf.methods:
+            check_tunable(blueprint.transformers_config())
 
         model, result.train = train(
             cfg, blueprint, data, store, self.folder, self.logger, before=self._check_exportable
@@ -65,16 +69,21 @@ class Pipeline:
 
     def _calibration(self) -> Split:
         gguf, data = self.cfg.gguf_eval, self.data
-        if not (gguf.enabled and gguf.calibrates and gguf.calibration):
+        if not (gguf.enabled and gguf.calibration):
             return data.train
-        own = prepare_file(gguf.calibration, self.cfg.data, self.blueprint.tokenizer, self.store)
+        if not gguf.calibrates:
+            console.say(
+                "gguf_eval.calibration is only read with gguf_eval.method=imatrix or tuned."
+            )
+            return data.train
+        tokenizer = copy(self.blueprint.tokenizer)  # these rows must not amend the model's template
+        own = prepare_file(gguf.calibration, self.cfg.data, tokenizer, self.store)
         return without_held_out(own, [data.eval, data.test])
 
     def _check_exportable(self) -> None:
         if self.cfg.gguf_eval.enabled:
             config, tokenizer = self.blueprint.transformers_config(), self.blueprint.tokenizer
             check_exportable(config, tokenizer, self.cfg.gguf_eval)
-            check_tunable(config, self.cfg.gguf_eval)
 
     def _ship_level(
         self, level: str, reference: GgufFile, model: SavedModel, calibration: Split

@@ -21,7 +21,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from cogexp import console
-from cogexp.files import flush_folder, read_json, watching_space, write_json
+from cogexp.files import flush_folder, read_json, watching_space, write_json, write_text
 
 SCHEMA = 1
 ENTRY_FILE = "entry.json"
@@ -69,12 +69,19 @@ class Store:
         self._announced: set[Path] = set()
 
     def get(
-        self, stage: str, inputs: Mapping[str, Any], make: Callable[[Path], None], label: str
+        self,
+        stage: str,
+        inputs: Mapping[str, Any],
+        make: Callable[[Path], None],
+        label: str,
+        varying: str | None = None,
     ) -> Entry:
         """The output of `stage` for `inputs`, made by `make(empty_folder)` unless it exists.
 
         `inputs` holds everything that can change the output, the stage's own version included.
-        `label` names the output to the user, as in "Reusing <label>".
+        `label` names the output to the user, as in "Reusing <label>". `varying` names a part
+        whose bits depend on threads or hardware too. Its content joins the entry's key, so that
+        what later stages made from an earlier version of it is never taken for its own.
         """
         key = fingerprint(inputs)
         path = self.root / stage / key
@@ -85,15 +92,19 @@ class Store:
                 if path not in self._announced:
                     console.say(f"Reusing {label} from the store (fresh=true makes it anew).")
             else:
-                self._make(path, make, {"stage": stage, "label": label, "inputs": inputs})
+                self._make(path, make, {"stage": stage, "label": label, "inputs": inputs}, varying)
+            if varying:
+                key = fingerprint([key, read_json(path / ENTRY_FILE).get("digest")])
         self._announced.add(path)
         return Entry(path, key, reused)
 
     def work_folder(self, stage: str, inputs: Mapping[str, Any]) -> Path:
         """Where `make` may keep progress. It outlives a failure, and goes on success."""
         work = self.root / stage / f"{fingerprint(inputs)}.work"
-        if self.fresh and work.exists():
-            shutil.rmtree(work)
+        # A cluster may start one command's job again, and its own progress is fresh enough.
+        if self.fresh and not (mark := work / f"fresh-{fingerprint(self.fresh)}").exists():
+            remove(work)
+            write_text(mark, "")
         work.mkdir(parents=True, exist_ok=True)
         return work
 
@@ -110,9 +121,12 @@ class Store:
             return False
         return self.fresh is None or entry["fresh"] == self.fresh
 
-    def _make(self, path: Path, make: Callable[[Path], None], about: dict[str, Any]) -> None:
+    def _make(
+        self, path: Path, make: Callable[[Path], None], about: dict[str, Any], varying: str | None
+    ) -> None:
         temporary = path.with_suffix(".tmp")
         remove(temporary)
+        remove(path)  # after a stop, an output that was to be replaced must not be reused
         temporary.mkdir()
         try:
             with watching_space(temporary):
@@ -123,10 +137,10 @@ class Store:
                 "made": time.time(),
                 "fresh": self.fresh,
                 "files": _sizes(temporary),
+                "digest": varying and content_hash(temporary / varying),
             }
             write_json(temporary / ENTRY_FILE, entry)
             flush_folder(temporary)
-            remove(path)
             temporary.rename(path)
         finally:
             remove(temporary)

@@ -81,12 +81,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("gguf", type=Path)
     parser.add_argument("tools", help="as for cogexp evaluate --tools")
+    parser.add_argument("--mcp", help="as for cogexp evaluate --mcp")
     parser.add_argument("--cases", type=int, help="ask a fixed sample of this many")
     options = parser.parse_args()
     if not shutil.which("llama-server"):
         sys.exit("llama-server is not on PATH; conda-forge's llama.cpp package has it.")
 
-    cases = load_suite(options.tools, limit=options.cases).cases
+    cases = load_suite(options.tools, options.mcp, options.cases).cases
     (scored,) = score_files([options.gguf], None, Settings(cases=cases))
     if not scored.lines:
         return 1

@@ -31,6 +31,30 @@ def test_fresh_recomputes_once_for_each_command(tmp_path):
     assert get(Store(tmp_path, fresh="two"), {}, "newest") == ("newest", False)
 
 
+def test_an_output_that_is_made_again_with_other_bits_gets_another_key(tmp_path):
+    def key(text, fresh):
+        return Store(tmp_path, fresh).get("stage", {}, write(text), "it", varying="out").key
+
+    first = key("bits", None)
+    assert key("bits", "one") == first != key("other bits", "two") == key("unused", None)
+
+
+def test_a_stopped_fresh_command_keeps_its_own_progress_and_not_the_old_output(tmp_path):
+    def stop(store):
+        def make(folder):
+            with (store.work_folder("stage", {}) / "steps").open("a") as file:
+                file.write("+")
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            store.get("stage", {}, make, "it")
+        return next(tmp_path.rglob("steps")).read_text()
+
+    get(Store(tmp_path), {}, "old")
+    steps = [stop(Store(tmp_path, fresh)) for fresh in ("one", "one", None, "two")]
+    assert steps == ["+", "++", "+++", "+"]
+
+
 def test_a_failure_leaves_no_output_but_keeps_the_progress(tmp_path):
     store = Store(tmp_path)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cogexp import console
+from cogexp.cli.arguments import gpu_layers
 from cogexp.doctor.findings import Diagnosis
 from cogexp.errors import ConfigError
 from cogexp.files import write_text
@@ -23,11 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", metavar="GGUF", help="for a split model, any one of its shards")
     add("--reference", metavar="GGUF_OR_MODEL", help="a better GGUF, or the original model")
     add("--fix", type=Path, metavar="OUT", help="write a copy with repaired metadata")
-    add("--prompt", metavar="TEXT", help="a request that fails for you, to try as well")
+    add("--prompt", metavar="TEXT", help="a user's message that fails, without template markers")
     add("--context", type=_count(1), metavar="N", help="the context size at which it fails")
     add("--batch", type=_count(1), metavar="N", help="the batch size at which it fails")
     add("--threads", type=_count(1, 1024), metavar="N", help="default: the physical cores")
-    add("--gpu-layers", type=_count(0), metavar="N", help="default: all, if built for a GPU")
+    add("--gpu-layers", type=gpu_layers, default="auto", metavar="N", help="default: auto")
     add("--timeout", type=_seconds, metavar="S", help="for each step; default: 120, plus 60 a GB")
     add("--log", type=Path, metavar="FILE", help="save llama.cpp's log of every step")
     add("--json", action="store_true", help="print the findings as JSON")
@@ -46,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         context=options.context,
         batch=options.batch,
         threads=options.threads,
-        gpu_layers="auto" if options.gpu_layers is None else options.gpu_layers,
+        gpu_layers=options.gpu_layers,
         timeout=options.timeout,
     )
     if options.fix:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cogexp import console
+from cogexp.cli.arguments import gpu_layers
 from cogexp.errors import ConfigError
 from cogexp.files import write_text
 from cogexp.results import finite, json_line
@@ -18,10 +19,8 @@ if TYPE_CHECKING:
 
 _NEEDS = {
     "chunks": "text",
-    "mcp": "tools",
-    "cases": "tools",
-    "grammar": "tools",
-    "replies": "tools",
+    **dict.fromkeys(["mcp", "cases", "grammar", "replies", "max_reply_tokens"], "tools"),
+    **dict.fromkeys(["temperature", "top_k", "seed"], "tools"),
 }
 
 
@@ -42,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cases", type=count, metavar="N", help="score a fixed sample of N cases")
     add("--grammar", action="store_true", help="also ask with decoding held to the schemas")
     add("--replies", type=Path, metavar="FILE", help="write each reply and its verdict here")
-    add("--max-tokens", type=count, metavar="N", help="of a reply; default: by the expected one")
+    add("--max-reply-tokens", type=count, metavar="N", help="default: by the expected reply")
     add("--temperature", type=_within(float, 0), default=0.0, metavar="T", help="default: 0")
     add("--top-k", type=_within(int, 0), default=0, metavar="K", help="default: 0, all tokens")
     add("--top-p", type=_within(float, 0, 1), default=1.0, metavar="P", help="default: 1")
@@ -56,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens in a chunk of text (default: 512), and at most in a tool case",
     )
-    add("--gpu-layers", type=_layers, default="auto", metavar="N", help="default: auto")
+    add("--gpu-layers", type=gpu_layers, default="auto", metavar="N", help="default: auto")
 
 
 def _within(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -68,12 +67,6 @@ def _within(kind: type, least: float, most: float = math.inf) -> Callable[[str],
 
     parse.__name__ = kind.__name__  # argparse names it in its own message
     return parse
-
-
-def _layers(text: str) -> int | str:
-    if text != "auto" and not text.isdecimal():
-        raise argparse.ArgumentTypeError("must be auto, or a number from 0")
-    return text if text == "auto" else int(text)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -104,10 +97,12 @@ def _settings(options: argparse.Namespace) -> "Settings":
 
     for name, needed in _NEEDS.items():
         if getattr(options, name) and not getattr(options, needed):
-            raise ConfigError(f"--{name} needs --{needed}.")
+            raise ConfigError(f"--{name.replace('_', '-')} needs --{needed}.")
     if options.text:
         check_text(options.text)
     suite = load_suite(options.tools, options.mcp, options.cases) if options.tools else None
+    if suite:
+        suite.warn_of_unlisted_tools("--mcp")
     if suite and len(suite.cases) < suite.total:
         console.say(f"Scoring {len(suite.cases)} of the {suite.total} cases.")
     return Settings(
@@ -115,7 +110,7 @@ def _settings(options: argparse.Namespace) -> "Settings":
         max_chunks=options.chunks,
         cases=suite.cases if suite else [],
         grammar=options.grammar,
-        max_reply_tokens=options.max_tokens,
+        max_reply_tokens=options.max_reply_tokens,
         sampling=Sampling(
             temperature=options.temperature,
             top_k=options.top_k,

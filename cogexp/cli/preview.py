@@ -69,13 +69,15 @@ def _config(path: str, overrides: Sequence[str]) -> DataConfig:
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
+    from cogexp.launch.overrides import quoted
+
     keys = [f"data.{item.name}" for item in fields(DataConfig)]
     cfg = OmegaConf.structured(DataConfig)
     for text in overrides:
         if "=" not in text:
             raise ConfigError(f"{text} is not data.KEY=VALUE. For several files, quote a glob.")
         try:
-            override = OverridesParser.create().parse_override(text)
+            override = OverridesParser.create().parse_override(quoted(text))
             key = ".".join(override.key_or_group.split(".")[:2])
             if key not in keys:
                 raise ConfigError(f"{key} is not known. {suggest(key, keys)}")

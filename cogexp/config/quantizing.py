@@ -43,9 +43,8 @@ class QuantizingConfig(Section):
     @property
     def levels(self) -> list[str]:
         """The files to make besides the reference, each once."""
-        if self.quant is None:
-            return []
-        listed = self.quant if isinstance(self.quant, list | tuple) else [self.quant]
+        quant = [] if self.quant is None else self.quant
+        listed = quant if isinstance(quant, list | tuple) else [quant]
         named = dict.fromkeys(str(level).upper() for level in listed)
         return [level for level in (*named, self.sized_level) if level and level != self.reference]
 

@@ -1,7 +1,10 @@
 """A user's own classes and functions, named in the config by `_target_`."""
 
+import ast
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +74,8 @@ def source_key(value: Any) -> list[str]:
     digests = [digest for item in value.values() for digest in source_key(item)]
     if value.get(TARGET):
         files: set[Path] = set()
-        _collect_files(inspect.getmodule(load("", value[TARGET])), files)
+        module = inspect.getmodule(load("", value[TARGET]))
+        _collect_files(getattr(module, "__spec__", None), files)
         digests += sorted(content_hash(path) for path in files)
     return digests
 
@@ -80,17 +84,33 @@ def _is_target(value: Any) -> bool:
     return isinstance(value, dict) and TARGET in value
 
 
-def _collect_files(module: Any, files: set[Path]) -> None:
-    path = Path(getattr(module, "__file__", None) or "")
-    if not path.is_file() or path in files:
+def _collect_files(spec: ModuleSpec | None, files: set[Path]) -> None:
+    path = Path((spec and spec.origin) or "")
+    if spec is None or not path.is_file() or path in files:
         return
     files.add(path)
-    if _is_library(path):
-        return
-    for item in vars(module).values():
-        imported = inspect.getmodule(item) if callable(item) or inspect.ismodule(item) else None
-        if not _is_library(Path(getattr(imported, "__file__", None) or "")):
-            _collect_files(imported, files)
+    if path.suffix == ".py" and not _is_library(path):
+        for name in _imports(path, spec.parent or ""):
+            _collect_files(_users_module(name), files)
+
+
+def _imports(path: Path, package: str) -> Iterator[str]:
+    """From the source, since a constant or an import inside a function leaves no other trace."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (item.name for item in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            parent = resolve_name("." * node.level + (node.module or ""), package)
+            yield parent
+            yield from (f"{parent}.{item.name}" for item in node.names)
+
+
+def _users_module(name: str) -> ModuleSpec | None:
+    try:
+        top = find_spec(name.partition(".")[0])
+        return None if top is None or _is_library(Path(top.origin or "")) else find_spec(name)
+    except (ImportError, ValueError):  # a name inside a module, and not a module
+        return None
 
 
 def _is_library(path: Path) -> bool:

@@ -6,6 +6,12 @@ from typing import ClassVar
 
 from cogexp.config.rules import Section, check_choice, number, one_of
 
+# Keys that change how the work is done, and not the model that it gives.
+STEERING = (
+    *("micro_tokens", "fast", "gradient_checkpointing", "device", "strategy"),
+    *("save_steps", "keep_checkpoints"),
+)
+
 
 @dataclass
 class PrecisionConfig(Section):

@@ -1,5 +1,6 @@
 """The stage that scores a run's files in llama.cpp."""
 
+import json
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
@@ -21,7 +22,7 @@ from cogexp.evaluate.suites import features_of, load_suite
 from cogexp.evaluate.text import check_text
 from cogexp.files import read_json, write_json
 from cogexp.llama.files import GgufFile
-from cogexp.llama.runtime import Runtime, llama_version
+from cogexp.llama.runtime import Runtime, llama_backends, llama_version
 from cogexp.llama.weights import weigh
 from cogexp.results import (
     ExampleResult,
@@ -44,7 +45,7 @@ def check_scoring(cfg: ScoringConfig) -> None:
     if cfg.text:
         check_text(Path(cfg.text).expanduser())
     if cfg.tools:
-        load_suite(cfg.tools, cfg.mcp, cfg.max_examples)
+        load_suite(cfg.tools, cfg.mcp, cfg.max_examples).warn_of_unlisted_tools("gguf_eval.mcp")
 
 
 def scoring_key(held_out: Split, cfg: ScoringConfig) -> str:
@@ -109,7 +110,8 @@ class _Exam:
             "tools": _identity(self.suite),
             "grammar": cfg.grammar,
             "max_reply_tokens": cfg.max_reply_tokens,
-            "gpu_layers": cfg.gpu_layers,  # a GPU rounds differently, and is far faster
+            # A GPU rounds differently, and is far faster.
+            "gpu_layers": [cfg.gpu_layers, llama_backends()],
         }
 
     def scores(self, file: GgufFile, reference: Entry | None, store: Store, label: str) -> Entry:
@@ -165,5 +167,5 @@ class _Exam:
 
 
 def _identity(cases: list[Case]) -> str:
-    """Where the file lies changes no score."""
-    return fingerprint([replace(case, source="") for case in cases])
+    """Where the file lies changes no score. The order of a schema's keys changes the prompt."""
+    return fingerprint(json.dumps([asdict(replace(case, source="")) for case in cases]))

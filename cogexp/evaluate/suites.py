@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from cogexp import console
 from cogexp.config.data import DataConfig
 from cogexp.data.bundled import RTS, RTS_HELD_OUT, RTS_PROMPT, RTS_TOOLS
 from cogexp.data.examples import Record, sample_indices
@@ -25,6 +26,13 @@ DESCRIBED = {RTS_PROMPT: schemas_of(RTS_TOOLS)}
 class Suite:
     cases: list[Case]
     total: int  # before any sample was taken
+
+    def warn_of_unlisted_tools(self, option: str) -> None:
+        if count := sum(not case.tools and case.format is None for case in self.cases):
+            console.warn(
+                f"{count} of the {len(self.cases)} cases expect a call but list no tools, so "
+                f"their prompts show none. Name the file with the schemas in {option}."
+            )
 
 
 def load_suite(source: str, mcp: str | None = None, limit: int | None = None) -> Suite:

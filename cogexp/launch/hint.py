@@ -1,6 +1,5 @@
 """The command that a run suggests next."""
 
-import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -17,8 +16,7 @@ _DROPPED = ("gguf_eval.method", "gguf_eval.quant", "fresh", "hydra.run.dir")
 def tuning_hint(cfg: QuantizingConfig, result: RunResult, arguments: Sequence[str]) -> str | None:
     """How to tune the run's smallest file, with the training reused."""
     files = [quant for quant in result.quants if quant.level not in UNQUANTIZED]
-    # Under torchrun, a single process would train again.
-    if not files or "tuned" in cfg.methods or cfg.converter or "WORLD_SIZE" in os.environ:
+    if not files or "tuned" in cfg.methods or cfg.converter:
         return None
     level = min(files, key=lambda quant: quant.bytes).level
     kept = [word for word in arguments if word.partition("=")[0].lstrip("+") not in _DROPPED]

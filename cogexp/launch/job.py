@@ -80,7 +80,9 @@ def _run(
     from cogexp.report.terminal import levels_table
 
     check_logger(cfg.logger)
-    check_hub(cfg.hub)
+    # Each job of a sweep would overwrite the one before.
+    hub = replace(cfg.hub, repo_id=f"{cfg.hub.repo_id}-{sweep.job.num}") if sweep else cfg.hub
+    check_hub(hub)
     name = job_name(sweep) if sweep else f"{folder.parent.name} {folder.name}"
     group = cfg.logger.group or (sweep_name(folder.parent) if sweep else None)
     if sweep:
@@ -110,9 +112,7 @@ def _run(
             if hint := tuning_hint(cfg.gguf_eval, result, sys.argv[1:]):
                 print(hint, flush=True)
     if cfg.hub.push:
-        # Each job of a sweep would overwrite the one before.
-        own = replace(cfg.hub, repo_id=f"{cfg.hub.repo_id}-{sweep.job.num}") if sweep else cfg.hub
-        console.say(f"Pushed to {push_run(folder, own)}")
+        console.say(f"Pushed to {push_run(folder, hub)}")
 
 
 def _assist(cfg: Config, folder: Path) -> None:
@@ -141,9 +141,9 @@ def _explain(error: BaseException, folder: Path) -> CogexpError:
 
 
 def interrupted(error: KeyboardInterrupt) -> str:
-    return " ".join(
-        filter(None, ["Interrupted.", str(error), "The same command goes on from there."])
-    )
+    fresh = any(word.lstrip("+").lower() == "fresh=true" for word in sys.argv)
+    command = "Without fresh=true, the same command" if fresh else "The same command"
+    return " ".join(filter(None, ["Interrupted.", str(error), f"{command} goes on from there."]))
 
 
 def _write_failure(folder: Path, result: RunResult) -> None:

@@ -1,8 +1,10 @@
 """How llama.cpp is to be run. Nothing here loads it, so the parent process may import this."""
 
 import os
+import re
 from dataclasses import dataclass
-from importlib.metadata import version
+from functools import cache
+from importlib.metadata import files, version
 
 import psutil
 
@@ -39,3 +41,10 @@ def default_threads() -> int:
 def llama_version() -> str:
     """Stands for llama.cpp in fingerprints: each release of the bindings holds one version."""
     return f"llama-cpp-python {version('llama-cpp-python')}"
+
+
+@cache
+def llama_backends() -> list[str]:
+    """What llama.cpp was built for, such as "cpu" and "cuda". Each has a library of its own."""
+    names = (re.match(r"libggml-(\w+)", path.name) for path in files("llama-cpp-python") or [])
+    return sorted({name[1] for name in names if name} - {"base"})

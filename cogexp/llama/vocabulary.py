@@ -88,9 +88,6 @@ class Vocabulary:
         """Whether generation stops at this token."""
         return bool(lib.llama_vocab_is_eog(self.vocab, int(token)))
 
-    def is_control(self, token: int) -> bool:
-        return bool(lib.llama_vocab_is_control(self.vocab, int(token)))
-
     @cached_property
     def end_tokens(self) -> list[int]:
         return [token for token in range(self.size) if self.is_end(token)]

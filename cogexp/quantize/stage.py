@@ -98,9 +98,9 @@ METHODS: dict[str, Callable[[Job], Recipe]] = {
 }
 
 
-def check_tunable(model_config: Any, cfg: QuantizingConfig) -> None:
+def check_tunable(model_config: Any) -> None:
     """llama.cpp's converter may export a model that the tuner cannot take apart."""
-    if "tuned" in cfg.methods and model_config.model_type not in ARCHITECTURES:
+    if model_config.model_type not in ARCHITECTURES:
         raise ConfigError(
             f"A {model_config.model_type} model cannot be tuned, only {', '.join(ARCHITECTURES)}. "
             "Pass gguf_eval.method=imatrix, and leave gguf_eval.target_mb out."
@@ -134,5 +134,5 @@ def _quantize(job: Job, method: str) -> GgufFile:
     }
     name = f"{level}.gguf"
     label = f"the {level} file" if method == "plain" else f"the {method} {level} file"
-    entry = job.store.get("quantize", inputs, lambda folder: recipe.write(folder / name), label)
+    entry = job.store.get("quantize", inputs, lambda to: recipe.write(to / name), label, name)
     return GgufFile(entry.path / name, entry.key, level, method, recipe.companions)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from cogexp.config.trainer import STEERING
 from cogexp.report.runs import Run
 
 LR, SEED, FOLDER = "optimizer.lr", "seed", "run"
@@ -14,7 +15,7 @@ FILE_KEYS = "gguf_eval."
 # Keys that only steer the work, and those that the table shows as level and method.
 _DULL = (
     *("store", "fresh", "*.threads", "logger", "logger.*", "hub.*", "pick.*", "hydra*"),
-    *("trainer.micro_tokens", "trainer.save_steps", "trainer.keep_checkpoints"),
+    *(f"trainer.{key}" for key in STEERING),
     *("gguf_eval.quant", "gguf_eval.method", "gguf_eval.reference", "gguf_eval.gpu_layers"),
     *("gguf_eval", "gguf_eval.enabled"),
 )

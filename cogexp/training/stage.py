@@ -10,6 +10,7 @@ from cogexp.compute.device import Hardware, choose_hardware
 from cogexp.compute.heap import release_memory
 from cogexp.config import targets
 from cogexp.config.experiment import Config
+from cogexp.config.trainer import STEERING
 from cogexp.data.examples import Data
 from cogexp.errors import ConfigError, TrainingError
 from cogexp.files import read_json, share, write_json
@@ -27,10 +28,6 @@ from cogexp.training.job import TrainingJob
 
 VERSION = 1
 _SUMMARY = "train.json"
-_STEERING = (
-    *("micro_tokens", "fast", "gradient_checkpointing", "device", "strategy"),
-    *("save_steps", "keep_checkpoints"),
-)
 
 
 @dataclass(frozen=True)
@@ -78,7 +75,7 @@ def train(
             share(kept, folder / kept.relative_to(work))
         write_json(folder / _SUMMARY, finite(asdict(result)))
 
-    entry = store.get("train", inputs, make, "the trained model")
+    entry = store.get("train", inputs, make, "the trained model", varying="model")
     if entry.reused:
         processes.from_first(None)  # the other processes have nothing to do
     for part in entry.path.iterdir():
@@ -153,7 +150,7 @@ def _model_inputs(blueprint: Blueprint) -> dict[str, Any]:
 def _inputs(cfg: Config, blueprint: Blueprint, data: Data, hardware: Hardware) -> dict[str, Any]:
     if cfg.trainer.max_steps == 0:
         return _model_inputs(blueprint)
-    trainer = {key: value for key, value in asdict(cfg.trainer).items() if key not in _STEERING}
+    trainer = {key: value for key, value in asdict(cfg.trainer).items() if key not in STEERING}
     if cfg.trainer.resume_from:
         checkpoint = Path(cfg.trainer.resume_from).expanduser()
         if not (checkpoint / "checkpoint.json").is_file():

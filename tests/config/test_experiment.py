@@ -6,6 +6,7 @@ from hydra.errors import HydraException
 from hydra.utils import get_object
 
 from cogexp.config.optimizer import SHIPPED_ARGUMENTS
+from cogexp.config.quantizing import QuantizingConfig
 from cogexp.errors import ConfigError
 from cogexp.launch import overrides
 from cogexp.launch.job import read_config
@@ -100,3 +101,7 @@ def test_the_listed_arguments_are_torchs(target):
 )
 def test_a_path_needs_no_quoting_for_hydra(path):
     assert load(f"data.path={path}").data.path == path
+
+
+def test_a_target_size_needs_no_level():
+    assert QuantizingConfig(quant=None, target_mb=85).levels == ["85MB"]

@@ -143,6 +143,7 @@ def test_a_workbook_is_read_from_its_sheets_with_known_headers(save):
     path = save("a.xlsx", workbook(Notes=[["Read me"]], One=rows[:6], Two=[rows[2], *rows[6:]]))
     assert read(path) == EXPECTED
     assert read(path, subset="Two") == EXPECTED[3:]
+    assert read(path, subset="One", split="Two") == EXPECTED[3:]  # as for data.eval_split=Two
     assert "Did you mean Two?" in refusal(path, subset="two")
 
 

@@ -78,3 +78,9 @@ def test_with_a_model_the_trained_tokens_are_marked(save, tokenizer, tmp_path, c
     out = capsys.readouterr().out
     assert "assistant\n\x1b[32m007<|im_end|>\x1b[0m" in out
     assert "\x1b[31m" not in out
+
+
+def test_an_override_may_hold_what_hydra_would_need_quoted(save, capsys):
+    path = save("a.csv", "Question;Réponse (fr)\nQui?;Moi\n")
+    assert main(["preview", path, "+data.columns.output=Réponse (fr)", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == chat("Qui?", "Moi")

@@ -129,6 +129,7 @@ def test_a_broken_file_does_not_cost_the_others_their_scores(
     [
         (["absent.gguf"], 1, "absent.gguf: there is no such file"),
         (["--grammar"], 2, "--grammar needs --tools"),
+        (["--top-k", 3], 2, "--top-k needs --tools"),
         (["--context", 5000], 2, "beyond the 4096 tokens"),
         (["--text", "absent.txt"], 1, "no such text file"),
     ],

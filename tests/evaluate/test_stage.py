@@ -178,6 +178,23 @@ def test_a_suite_replaces_the_held_out_calls_and_is_part_of_the_key(split_of, sc
     assert key != scoring_key(split, cfg) != scoring_key(split, replace(cfg, tools=None))
 
 
+def test_the_key_follows_the_order_of_a_tools_keys_and_the_build(split_of, tmp_path):
+    def key(names):
+        schema = {"properties": {name: {} for name in names}}
+        tools = [{"type": "function", "function": {"name": "move", "parameters": schema}}]
+        path = write_lines(tmp_path / "cases.jsonl", [{**CHATS[0], "tools": tools}])
+        return scoring_key(split_of(ORDERS), ScoringConfig(tools=str(path)))
+
+    assert key("xy") == key("xy") != key("yx")
+    assert "cpu" in stage.llama_backends()
+
+
+def test_cases_that_list_no_tools_get_a_warning(tmp_path, capsys):
+    for case, warned in [(CHATS[0], False), ({"messages": CHATS[0]["messages"]}, True)]:
+        check_scoring(ScoringConfig(tools=str(write_lines(tmp_path / "cases.jsonl", [case]))))
+        assert ("gguf_eval.mcp" in capsys.readouterr().err) == warned
+
+
 def test_bad_settings_are_found_before_training(tmp_path):
     with pytest.raises(ConfigError, match="gpu_layers=all must be auto"):
         ScoringConfig(gpu_layers="all")

@@ -249,6 +249,17 @@ def test_an_architecture_without_an_export_is_told_before_training(launch):
     tiny_tokenizer().save_pretrained(launch.root / "phi")
     assert "gguf_eval.converter" in launch("model.name=phi", code=1).output
     assert launch.made("train") == 0
+    launch("model.name=phi", TRAIN_ONLY)
+    assert "cannot be tuned" in launch("model.name=phi", "gguf_eval.target_mb=1", code=1).output
+
+
+def test_calibration_data_does_not_change_the_model_that_ships(launch):
+    turns = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": "No."}]
+    tools = [{"type": "function", "function": {"name": "climb", "parameters": {}}}]
+    (launch.root / "tools.jsonl").write_text(json.dumps({"messages": turns, "tools": tools}))
+    launch(TRAIN_ONLY)
+    keys = "gguf_eval.method=imatrix", "gguf_eval.quant=Q8_0", "gguf_eval.calibration=tools.jsonl"
+    assert launch(*keys).result["train"]["reused"]
 
 
 def test_the_model_survives_a_crash_inside_llama_cpp(launch):

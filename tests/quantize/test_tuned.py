@@ -147,6 +147,6 @@ def test_a_shared_prompt_does_not_use_up_the_tokens(make):
 
 
 def test_an_architecture_that_cannot_be_tuned_is_refused():
-    check_tunable(config_of("olmo2"), QuantizingConfig(method="imatrix"))
+    check_tunable(config_of("llama"))
     with pytest.raises(ConfigError, match="olmo2 model cannot be tuned"):
-        check_tunable(config_of("olmo2"), QuantizingConfig(target_mb=50))
+        check_tunable(config_of("olmo2"))

@@ -51,7 +51,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 def _choose_sheets(book: Any, path: Path, request: Request) -> list[str]:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
-    if request.subset:
+    if request.subset and not request.split_is_required:  # a split names a sheet too
         if request.subset not in sheets:
             hint = suggest(request.subset, sheets)
             raise DataError(f"{path} has no sheet {request.subset}. {hint}")

@@ -75,8 +75,12 @@ def _launch() -> None:
             raise
         # A launcher fails when a worker is killed. The jobs that finished still get their table.
         console.fail(f"The launcher failed: {type(error).__name__}: {error}")
+        console.warn(
+            "the sweep is not complete. Under Slurm or submitit, other jobs may still be running. "
+            "Once they have ended, the same command goes on."
+        )
         NoteSweep.started.pop().finish()
-        raise CogexpError("The sweep is not complete. The same command goes on.") from error
+        raise CogexpError("The sweep is not complete.") from error
     if NoteSweep.started:
         NoteSweep.started.pop().finish()
 

@@ -65,7 +65,7 @@ class MlflowBackend:
             tags={_key(key): value for key, value in tags.items()},
         ).info.run_id
         self._params = [
-            self._mlflow.entities.Param(_key(key), str(value)[:_LONGEST_VALUE])
+            self._mlflow.entities.Param(_key(key), _without_password(value)[:_LONGEST_VALUE])
             for key, value in flatten(run.config).items()
         ]
 
@@ -132,10 +132,14 @@ class MlflowBackend:
             self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
 
     def whereabouts(self) -> str | None:
-        uri = re.sub(r"//[^/@]*@", "//", str(self._uri))  # without a password
+        uri = _without_password(self._uri)
         if uri.startswith("http"):
             return f"MLflow: {uri.rstrip('/')}/#/experiments/{self._experiment}/runs/{self._id}"
         return f"To see the run in MLflow, run: mlflow ui --backend-store-uri {shlex.quote(uri)}"
+
+
+def _without_password(value: Any) -> str:
+    return re.sub(r"://[^/]*@", "://", str(value))
 
 
 def _key(name: str) -> str:

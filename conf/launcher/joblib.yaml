@@ -3,6 +3,7 @@
 defaults:
   - override /hydra/launcher: joblib
 hydra:
+  mode: MULTIRUN # a single run would ignore the launcher
   launcher:
     n_jobs: 2
     batch_size: 1

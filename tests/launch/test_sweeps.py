@@ -52,7 +52,7 @@ def test_jobs_side_by_side_share_one_training(launch, launcher):
     # Keep Ray on this machine. Without this file it asks cloud metadata servers where it runs.
     (launch.root / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     local = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    job = "-m", f"+launcher={launcher}", "gguf_eval.quant=Q8_0,Q4_0", "fresh=true"
+    job = f"+launcher={launcher}", "gguf_eval.quant=Q8_0,Q4_0", "fresh=true"
     sweep = launch.command([], *job, HOME=str(launch.root), **local)
     assert [result.quants[1].level for result in jobs(sweep).values()] == ["Q8_0", "Q4_0"]
     assert (trainings(sweep), launch.made("export")) == (1, 2)

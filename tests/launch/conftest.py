@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -21,6 +22,8 @@ def _main(arguments, folder, log, environment):
     from cogexp.train import main
 
     os.setsid()
+    # A shell's background job inherits an ignored Ctrl-C, and these tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(folder)
     os.environ.update(environment)
     sys.path.insert(0, str(folder))  # as `python -m` does

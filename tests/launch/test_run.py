@@ -250,7 +250,7 @@ def test_an_architecture_without_an_export_is_told_before_training(launch):
     assert "gguf_eval.converter" in launch("model.name=phi", code=1).output
     assert launch.made("train") == 0
     launch("model.name=phi", TRAIN_ONLY)
-    assert "cannot be tuned" in launch("model.name=phi", "gguf_eval.target_mb=1", code=1).output
+    assert "cannot be tuned" in launch("model.name=phi", "gguf_eval.target_mb=1", code=2).output
 
 
 def test_calibration_data_does_not_change_the_model_that_ships(launch):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cogexp.doctor.patient import Settings
 
 _LARGEST_COUNT = 1 << 24
+_LOOK_CLOSER = "If it still misbehaves, add --reference with the original model: that shows more."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +60,8 @@ def run(options: argparse.Namespace) -> int:
         healthy = all(diagnosis.healthy for diagnosis in diagnoses)
         fixable = any(diagnosis.repair and not diagnosis.healthy for diagnosis in diagnoses)
         footer = "Add --fix OUT to write a repaired copy." if fixable else ""
+    if all(diagnosis.healthy for diagnosis in diagnoses) and not options.reference:
+        footer = f"{footer} {_LOOK_CLOSER}".lstrip()
     if options.json:
         print(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2), flush=True)
     else:

@@ -38,7 +38,7 @@ def calls_tools(patient: Patient) -> Finding | None:
         outcome = f"does not fit its context of {patient.facts.context} tokens"
     evidence = (
         f"No fault shows in the file, but the model gets {right} of {len(ORDERS)} tool calls "
-        f"right. {quote(order)} {outcome}."
+        f"right, which matters only if it is meant to call tools. {quote(order)} {outcome}."
     )
     talk = Talk(chat.questions, patient.replies)
     if talk.real < len(talk.replies) / 2:

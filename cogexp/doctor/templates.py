@@ -1,6 +1,6 @@
 """Faults of the chat template, found by trying the known formats in its place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cogexp.doctor.findings import Cause, Finding, quote, some
 from cogexp.doctor.formats import FORMATS, MARKER, Format
@@ -10,6 +10,10 @@ from cogexp.doctor.samples import QUESTIONS
 
 _ALL = len(QUESTIONS)
 _CLEAR_LEAD = 3  # more real replies than the file's own template: beyond a weak model's luck
+_OR_TRAINING = (
+    "But the vocabulary was made for the file's template. If the model was fine-tuned in that one, "
+    "the training failed, and no template mends it: train again, with more steps or a lower rate."
+)
 
 
 @dataclass(frozen=True)
@@ -87,20 +91,33 @@ def template_fits(patient: Patient) -> Finding | None:
     if not far_behind and (native or (own.real == _ALL and not unknown)):
         return None
     trial = _best_trial(patient, spelt_out=far_behind, besides=chat.questions)
-    if trial is None:
-        return None
-    lead = trial.talk.real - own.real
-    made_for_it = trial.of.native and not native and trial.talk.on_subject >= 2
     evidence = f"With the file's template, {own.summary()}: {own.worst()}."
     if unknown:
         evidence += f" It writes {some(unknown)}, for which the vocabulary has no token."
+    if trial is None:
+        return _ends_its_turns(patient, own, evidence) if unknown else None
+    lead = trial.talk.real - own.real
+    made_for_it = trial.of.native and not native and trial.talk.on_subject >= 2
     finding = trial.finding(Cause.WRONG_CHAT_TEMPLATE, evidence)
+    if lead >= _CLEAR_LEAD and native and not trial.of.native:
+        return replace(finding, remedy=f"{finding.remedy} {_OR_TRAINING}", likely=True)
     if lead >= _CLEAR_LEAD or (made_for_it and lead > 0):
         return finding
     if made_for_it and unknown:
         remedy = f"It does as well in both, so it may have been tuned that way. {finding.remedy}"
         return Finding(finding.cause, evidence, remedy, fault=False, likely=True)
     return None
+
+
+def _ends_its_turns(patient: Patient, own: Talk, evidence: str) -> Finding | None:
+    """A narrow fine-tune knows none of the answers. It still ends its turns in its own format."""
+    native = [form for form in FORMATS if form.is_native(patient.special)]
+    trials = _trials(patient, _from_reference(patient) + _from(patient, native))
+    best = max(trials, key=lambda trial: trial.talk.ended, default=None)
+    if best is None or not own.ended < best.talk.ended == _ALL:
+        return None
+    ends = f"{own.ended} of {_ALL} are real and end by themselves; in {best.of.name}, all do."
+    return replace(best.finding(Cause.WRONG_CHAT_TEMPLATE, f"{evidence} {ends}"), likely=True)
 
 
 def _best_trial(
@@ -114,18 +131,21 @@ def _best_trial(
     native = [form for form in FORMATS if form.is_native(patient.special)]
     others = [form for form in FORMATS if form.spelt_out and spelt_out and form not in native]
     for candidates in (_from_reference(patient), _from(patient, native), _from(patient, others)):
-        candidates = [each for each in candidates if each.chat.questions != besides]
-        prompts = [prompt for each in candidates for prompt in each.chat.questions]
-        replies = patient.ask(prompts) if prompts else None
-        if not replies:
-            continue
-        trials = [
-            Trial(each, Talk(each.chat.questions, replies[at * _ALL : (at + 1) * _ALL]))
-            for at, each in enumerate(candidates)
-        ]
+        trials = _trials(patient, [each for each in candidates if each.chat.questions != besides])
         if convincing := [trial for trial in trials if trial.talk.convinces]:
             return max(convincing, key=lambda t: (t.talk.real, t.talk.ended, t.talk.on_subject))
     return None
+
+
+def _trials(patient: Patient, candidates: list[Candidate]) -> list[Trial]:
+    prompts = [prompt for each in candidates for prompt in each.chat.questions]
+    replies = patient.ask(prompts) if prompts else None
+    if not replies:
+        return []
+    return [
+        Trial(each, Talk(each.chat.questions, replies[at * _ALL : (at + 1) * _ALL]))
+        for at, each in enumerate(candidates)
+    ]
 
 
 def _from(patient: Patient, formats: list[Format]) -> list[Candidate]:

@@ -1,15 +1,17 @@
+from dataclasses import replace
+
 import pytest
 
-from cogexp.doctor import patient
+from cogexp.doctor import patient, templates
 from cogexp.doctor.examine import examine
-from cogexp.doctor.formats import FORMATS
+from cogexp.doctor.formats import FORMATS, Format
 from cogexp.doctor.replies import Talk, defect
 from cogexp.doctor.samples import QUESTIONS
 from cogexp.llama import probe
 from cogexp.llama.child import run_in_child
 from cogexp.llama.jobs import Reply
 from cogexp.llama.template import TemplateError, render_chat
-from tests.doctor.faults import TEMPLATE, edit
+from tests.doctor.faults import LLAMA_3, TEMPLATE, edit
 
 
 @pytest.mark.parametrize("form", FORMATS, ids=lambda form: form.name)
@@ -42,6 +44,28 @@ def test_a_template_that_never_ends(talker, broken, monkeypatch):
     [finding] = examine(edit(talker, broken, {TEMPLATE: loops})).findings
     assert finding.cause == "wrong_chat_template" and "was stopped" in finding.evidence
     assert "ChatML" in finding.remedy
+
+
+def test_a_foreign_template_shows_in_a_model_that_knows_none_of_the_answers(
+    talker, broken, monkeypatch
+):
+    for question in QUESTIONS:
+        monkeypatch.setitem(QUESTIONS, question, ("a word that it never says",))
+    assert examine(talker).healthy
+    [finding] = examine(edit(talker, broken, {TEMPLATE: LLAMA_3})).findings
+    assert (finding.cause, finding.fault, finding.likely) == ("wrong_chat_template", True, True)
+    assert "<|im_start|>" in finding.repair[TEMPLATE]
+
+
+def test_a_template_that_suits_the_vocabulary_is_blamed_with_doubt(talker, broken, monkeypatch):
+    # The talker's own format stands for a spelt-out one, in which a model still answers.
+    monkeypatch.setattr(templates, "FORMATS", [replace(FORMATS[0], spelt_out=True)])
+    monkeypatch.setattr(Format, "is_native", lambda self, special: False)
+    [alpaca] = (form for form in FORMATS if form.name == "Alpaca")
+    silencing = replace(alpaca, user="<|im_start|>" + alpaca.user).template()
+    [finding] = examine(edit(talker, broken, {TEMPLATE: silencing})).findings
+    assert (finding.cause, finding.likely) == ("wrong_chat_template", True)
+    assert "the training failed" in finding.remedy
 
 
 def reply(text, stop="end"):

@@ -14,7 +14,7 @@ from cogexp.evaluate.suites import DESCRIBED
 from cogexp.llama.jobs import Job
 from cogexp.results import ExampleResult
 
-SAMPLE_REPLIES = 4  # where no calls are judged
+SAMPLE_REPLIES = 16  # where no calls are judged
 _TEXT_PROMPT_TOKENS = 32
 
 Pose = Callable[[Sequence[Case]], list[Question]]

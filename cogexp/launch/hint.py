@@ -7,6 +7,7 @@ from pathlib import Path
 
 from cogexp import console
 from cogexp.config.quantizing import UNQUANTIZED, QuantizingConfig
+from cogexp.launch.overrides import quoted
 from cogexp.results import RunResult
 
 # With these the command would ask for other files, train again, or overwrite this run.
@@ -26,5 +27,11 @@ def tuning_hint(cfg: QuantizingConfig, result: RunResult, arguments: Sequence[st
     python = Path(sys.executable)
     if python.is_relative_to(Path.cwd()):
         python = python.relative_to(Path.cwd())
-    command = shlex.join([str(python), "-m", "cogexp.train", *kept])
+    command = shlex.join([str(python), "-m", "cogexp.train", *map(_as_typed, kept)])
     return console.printable(f"For a better {level} of the same size, tune it:\n  {command}")
+
+
+def _as_typed(word: str) -> str:
+    key, _, value = word.partition("=")
+    bare = f"{key}={value[1:-1]}"
+    return bare if quoted(bare) == word else word

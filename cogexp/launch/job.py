@@ -91,11 +91,11 @@ def _run(
     with open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger:
         pipeline = Pipeline(cfg, _store(cfg), folder, logger, result)
 
-        def conclude() -> str:
+        def conclude(hint: str | None = None) -> str:
             write_examples(folder, pipeline.examples)
             write_result(folder, result)
             log_run(logger, folder)
-            return write_run_report(folder, cfg.pick)
+            return write_run_report(folder, cfg.pick, hint)
 
         try:
             pipeline.run()
@@ -103,14 +103,12 @@ def _run(
             result.status, result.error = "failed", str(error)
             conclude()
             raise
-        closing = conclude()
+        closing = conclude(tuning_hint(cfg.gguf_eval, result, sys.argv[1:]))
         if sweep:
             reused = result.train and result.train.reused
             console.say("Done, with its training reused." if reused else "Done.", again=True)
         else:
             print(f"\n{levels_table(result)}\n\n{closing}", flush=True)
-            if hint := tuning_hint(cfg.gguf_eval, result, sys.argv[1:]):
-                print(hint, flush=True)
     if cfg.hub.push:
         console.say(f"Pushed to {push_run(folder, hub)}")
 

@@ -8,10 +8,13 @@ from pathlib import Path
 from cogexp import console
 from cogexp.report.pick import MOST_EXAMPLES
 from cogexp.report.ranking import TOO_BIG, Ranking
+from cogexp.report.replies import find_replies
 from cogexp.report.rows import Row
 from cogexp.report.runs import UNFINISHED
 from cogexp.report.seeds import over_seeds
 from cogexp.report.settings import LR, show
+
+_TRAIN_AGAIN = "Try more trainer.epochs, or another optimizer.lr."
 
 
 @dataclass
@@ -26,10 +29,11 @@ def advise(ranking: Ranking, rows: Sequence[Row]) -> Advice:
     """`rows` are all of the comparison's, with the jobs that failed."""
     pick, on = ranking.pick, f" on data {ranking.data}" if ranking.data else ""
     if pick is None:
-        return Advice("none", f"No pick{on}", _why_none(ranking))
+        return Advice("none", f"No pick{on}", _why_none(ranking), [*_on_replies(ranking)])
     score = f"{ranking.metric.title} {ranking.metric.show(ranking.value(pick))}"
     what = f"{pick.name}, {console.size(pick.scores.bytes)}, {score}"
     notes = [*_on_test(ranking), *_on_edge(ranking, rows), *_cautions(ranking, pick, rows)]
+    notes += _on_replies(ranking)
     if ranking.decided:
         notes = [*_on_more_examples(ranking), *notes]
         return Advice("decided", f"Pick{on}: {what}", _why_decided(ranking, pick), notes)
@@ -55,12 +59,12 @@ def _why_none(ranking: Ranking) -> str:
         )
     files = "file within the budget" if ranking.cfg.max_mb else "file"
     if ranking.untrained is None:
-        return "Training did not lower the held-out loss. Try another optimizer.lr, or more steps."
+        return f"Training did not lower the held-out loss. {_TRAIN_AGAIN}"
     best, bar = ranking.value(ranking.best), ranking.value(ranking.untrained)
     noise = ", but its unquantized model does not win" if metric.beats(best, bar) else ""
     return (
         f"Nothing beats the untrained model's {metric.title} of {metric.show(bar)}: the best "
-        f"{files} has {metric.show(best)}{noise}. Try another optimizer.lr, or more steps."
+        f"{files} has {metric.show(best)}{noise}. {_TRAIN_AGAIN}"
     )
 
 
@@ -114,6 +118,16 @@ def _on_more_examples(ranking: Ranking) -> Iterator[str]:
         f"About {more:,} more held-out examples like these would show {about}, to be {outcome}"
         + (" (raise gguf_eval.max_examples too)." if capped else ".")
     )
+
+
+def _on_replies(ranking: Ranking) -> Iterator[str]:
+    replies = find_replies(ranking)
+    if replies is None:
+        return
+    if replies.all_empty:
+        yield f"Every reply of {replies.file.name} is empty. Too few training steps can do that."
+    elif ranking.pick and not replies.judged:
+        yield "A low loss does not make an answer right: read the sample replies in the report."
 
 
 def _on_test(ranking: Ranking) -> Iterator[str]:

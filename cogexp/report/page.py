@@ -15,6 +15,7 @@ from cogexp.report.columns import fallback_note, measured, seed_table
 from cogexp.report.comparison import Comparison
 from cogexp.report.differences import clip, find_differences
 from cogexp.report.ranking import PICK, SAFEST, WITHIN, Ranking
+from cogexp.report.replies import find_replies
 from cogexp.report.rows import FILE, Row
 from cogexp.report.settings import short_names, show
 from cogexp.report.terminal import verdict
@@ -22,6 +23,7 @@ from cogexp.report.terminal import verdict
 REPORT_FILE = "report.html"
 # The page shares this many differing replies among its files. examples.csv has them all.
 _MOST_DIFFERENCES, _FEWEST_FOR_A_FILE = 240, 3
+_MOST_REPLIES = 16
 
 
 def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = ()) -> Path:
@@ -48,6 +50,8 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
         tones={row: _tone(row) for row in rows},
         seeds=seed_table(comparison.seeds) if comparison.seeds else None,
         fallback=fallback_note([row.scores for row in rows]),
+        replies=[found for ranking, _ in comparison.picks if (found := find_replies(ranking))],
+        most_replies=_MOST_REPLIES,
         differences=differences,
         most_differences=max(_FEWEST_FOR_A_FILE, _MOST_DIFFERENCES // max(len(differences), 8)),
         shared_config=_shared_config(comparison),

@@ -19,12 +19,13 @@ from cogexp.report.terminal import comparison_text, pick_text
 COMPARISON_FILE = "comparison.json"
 
 
-def write_run_report(folder: Path, cfg: PickConfig) -> str:
-    """Write a run's report.html, whether the run succeeded or not."""
+def write_run_report(folder: Path, cfg: PickConfig, hint: str | None = None) -> str:
+    """Write a run's report.html, whether the run succeeded or not. Only a pick gets the `hint`."""
     comparison = compare([load_run(folder.absolute())], cfg)
     write_page(comparison, folder)
     picks = [pick_text(ranking, advice) for ranking, advice in comparison.picks]
-    return "\n".join([*picks, _report_line(folder)])
+    hints = [hint] if hint and any(ranking.pick for ranking, _ in comparison.picks) else []
+    return "\n".join([*picks, _report_line(folder), *hints])
 
 
 def summarize(

@@ -31,6 +31,8 @@ from cogexp.training.checkpoints import Checkpoints, read_state
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective, summarize
 
+_FEW_STEPS = 10
+
 
 @dataclass
 class TrainingJob:
@@ -86,6 +88,12 @@ class TrainingJob:
             f"of {cfg.trainer.global_batch_size} examples, on {hardware.device} in "
             f"{hardware.precision}."
         )
+        if steps < _FEW_STEPS and not cfg.trainer.max_steps:
+            epochs = math.ceil(3 * _FEW_STEPS / batches.steps_per_epoch)
+            console.warn(
+                "so few steps teach little, and can leave a model that replies with nothing. "
+                f"For this much data, try trainer.epochs={epochs}."
+            )
         needs = guards.estimate_needs(
             model, cfg.trainer, hardware, cfg.optimizer._target_, steps, longest, cfg.trainer.fast
         )

@@ -179,9 +179,17 @@ def test_quantizing_without_training_with_an_imatrix_and_a_test_set(launch):
     assert "held-out rows out of the calibration data" in run.output
 
 
+def test_too_few_steps_get_a_warning_unless_they_were_asked_for(launch):
+    by_epochs = "trainer.max_steps=null", "trainer.global_batch_size=16"
+    assert "trainer.epochs=15" in launch(*by_epochs, TRAIN_ONLY).output  # 27 rows are 2 steps
+    assert "trainer.epochs" not in launch(TRAIN_ONLY).output
+
+
 def test_the_suggested_command_tunes_without_training_again(launch):
-    first = launch("gguf_eval.quant=[Q8_0,Q4_0]", "gguf_eval.tuning_tokens=512")
+    data = f"data.path={(launch.root / 'faq.jsonl').rename(launch.root / 'Café FAQ.jsonl')}"
+    first = launch("gguf_eval.quant=[Q8_0,Q4_0]", "gguf_eval.tuning_tokens=512", data)
     _, _, module, *suggested = shlex.split(first.output.splitlines()[-1])
+    assert data in suggested
     run = launch(*suggested, "gguf_eval.target_mb=0.7")
     _, tuned, sized = run.result["quants"]
 

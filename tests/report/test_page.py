@@ -108,6 +108,25 @@ def test_one_runs_report_shows_the_doctors_findings_and_no_password(tmp_path, vi
     assert "secret" not in page.content()
 
 
+def test_the_picks_replies_stand_beside_the_expected_ones(sweep, tmp_path, visit):
+    wrong = visit(sweep).locator(".samples")
+    assert wrong.locator("h2").inner_text() == "Wrong calls of Q4_K_M (lr=1e-4)"
+    assert wrong.locator("tbody tr").count() == 4  # 96.9% of 128 are right
+
+    write_run(tmp_path, {"F16": [1.0] * 2}, replies={("F16", "0"): SCRIPT, ("F16", "1"): ""})
+    text = write_run_report(tmp_path, PickConfig(), "a hint")
+    assert "sample replies" in text and text.endswith("a hint")
+    cells = visit(tmp_path).locator(".samples td:last-child")
+    assert cells.all_inner_texts() == [SCRIPT, "empty"]
+
+
+def test_a_model_that_says_nothing_is_named_and_gets_no_hint(tmp_path):
+    silence = {("F16", "0"): "", ("F16", "1"): "\n"}
+    write_run(tmp_path, {"F16": [3.0] * 2}, untrained=[2.0] * 2, replies=silence)
+    text = write_run_report(tmp_path, PickConfig(), "a hint")
+    assert "Every reply of F16 is empty" in text and "a hint" not in text
+
+
 def test_a_run_that_failed_before_training_has_a_report(tmp_path, visit):
     write_run_report(write_failed(tmp_path, {}, "data.jsonl does not exist."), PickConfig())
     assert "data.jsonl does not exist." in visit(tmp_path).inner_text(".pick")

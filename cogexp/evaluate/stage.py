@@ -161,6 +161,8 @@ class _Exam:
             return []
         tokenizer = copy(self.tokenizer)
         changes = amend_template(tokenizer, features_of(self.suite), self.template_kwargs)
+        if announce:
+            console.say(f"Judging {len(self.suite):,} cases of gguf_eval.tools, and no others.")
         if announce and changes:
             console.warn(f"For gguf_eval.tools only: {' '.join(changes)}")
         return pose(self.suite, tokenizer, self.template_kwargs, asking)

@@ -96,7 +96,7 @@ def _why_undecided(ranking: Ranking) -> str:
     return (
         f"On {count}, no smaller file is shown to be within "
         f"{ranking.metric.show_gap(ranking.tolerance)} of {_the_best(ranking)}, so this is the "
-        "safest one: the least quantized file of the best model."
+        "safest one: the least quantized file of the model that scores best unquantized."
     )
 
 
@@ -118,6 +118,8 @@ def _on_more_examples(ranking: Ranking) -> Iterator[str]:
         f"About {more:,} more held-out examples like these would show {about}, to be {outcome}"
         + (" (raise gguf_eval.max_examples too)." if capped else ".")
     )
+    if ranking.metric.is_accuracy:
+        yield "With old and new cases together in gguf_eval.tools, nothing is trained again."
 
 
 def _on_replies(ranking: Ranking) -> Iterator[str]:
@@ -165,8 +167,8 @@ def _on_edge(ranking: Ranking, rows: Sequence[Row]) -> Iterator[str]:
     if best in (min(rates), max(rates)):
         side, beyond = ("highest", best * 3) if best == max(rates) else ("lowest", best / 3)
         yield (
-            f"The best learning rate, {show(best)}, is the {side} that was tried, so a better one "
-            f"may lie beyond the range. Try {LR}={show(float(f'{beyond:.0e}'))} too."
+            f"Before quantization the best learning rate is {show(best)}, the {side} one tried. "
+            f"A better one may lie beyond the range: try {LR}={show(float(f'{beyond:.0e}'))} too."
         )
 
 

@@ -39,7 +39,7 @@ COLUMNS = [
     Column("top1_agreement", "same top", _SHARE, "Tokens where the reference's first choice wins."),
     Column("tokens_per_s", "tokens/s", _number(".0f"), "Speed in llama.cpp when it was scored."),
     Column("valid_json", "valid JSON", _SHARE, "Replies that parse as JSON."),
-    Column("tool_accuracy", "right calls", _SHARE, "Tool calls that are exactly right."),
+    Column("tool_accuracy", "accuracy", _SHARE, "Exactly the right tool calls, or rightly none."),
     Column("tool_accuracy_lenient", "any format", _SHARE, "Right calls, in whatever format."),
     Column("tool_accuracy_grammar", "with grammar", _SHARE, "Right calls under a grammar."),
     Column("text.perplexity", "text ppl", _number(".3f"), "Perplexity on gguf_eval.text."),

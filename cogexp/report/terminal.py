@@ -46,7 +46,7 @@ def _sample_note(result: RunResult) -> str | None:
         note += f" KL and same top are against {reference.level}."
     if interval := reference.tool_accuracy_interval:
         note += (
-            f" {reference.level}'s right calls have a 95% interval of "
+            f" {reference.level}'s tool accuracy has a 95% interval of "
             f"{interval[0]:.1%} to {interval[1]:.1%}."
         )
     return note

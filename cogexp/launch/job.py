@@ -77,7 +77,7 @@ def _run(
     from cogexp.report.dashboard import log_run
     from cogexp.report.hub import check_hub, push_run
     from cogexp.report.summary import write_run_report
-    from cogexp.report.terminal import levels_table
+    from cogexp.report.terminal import levels_table, training_text
 
     check_logger(cfg.logger)
     # Each job of a sweep would overwrite the one before.
@@ -108,7 +108,8 @@ def _run(
             reused = result.train and result.train.reused
             console.say("Done, with its training reused." if reused else "Done.", again=True)
         else:
-            print(f"\n{levels_table(result)}\n\n{closing}", flush=True)
+            outcome = levels_table(result) or training_text(result, folder / "model")
+            print(f"\n{outcome}\n\n{closing}", flush=True)
     if cfg.hub.push:
         console.say(f"Pushed to {push_run(folder, hub)}")
 

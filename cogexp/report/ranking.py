@@ -68,7 +68,7 @@ class Ranking:
 
 def rank(rows: Sequence[Row], cfg: PickConfig) -> list[Ranking]:
     """One ranking for each set of held-out examples. It fills in the rows' verdicts."""
-    groups = _comparable_groups(rows)
+    groups = _comparable_groups(rows, cfg)
     rankings = []
     for number, (metric, members) in enumerate(groups):
         letter = (
@@ -81,11 +81,11 @@ def rank(rows: Sequence[Row], cfg: PickConfig) -> list[Ranking]:
     return rankings
 
 
-def _comparable_groups(rows: Sequence[Row]) -> list[tuple[Metric, list[Row]]]:
+def _comparable_groups(rows: Sequence[Row], cfg: PickConfig) -> list[tuple[Metric, list[Row]]]:
     groups: dict[tuple[Metric, object], list[Row]] = {}
     for row in rows:
         if row.kind in (FILE, UNTRAINED) and row.run.result.quants:
-            groups.setdefault(_what_was_scored(row.run), []).append(row)
+            groups.setdefault(_what_was_scored(row.run, cfg), []).append(row)
     return [
         (metric, members)
         for (metric, _), members in groups.items()
@@ -93,8 +93,17 @@ def _comparable_groups(rows: Sequence[Row]) -> list[tuple[Metric, list[Row]]]:
     ]
 
 
-def _what_was_scored(run: Run) -> tuple[Metric, object]:
+def _makes_too_few_calls(run: Run, cfg: PickConfig) -> bool:
+    """Of an untrained model with next to no right calls, even a ruined file is within tolerance."""
+    train, reference = run.result.train, run.result.quants[0]
+    if train is None or train.steps or reference.eval_loss is None:
+        return False
+    return (reference.tool_accuracy or 0) <= cfg.accuracy_tolerance
+
+
+def _what_was_scored(run: Run, cfg: PickConfig) -> tuple[Metric, object]:
     judged = any(quant.tool_accuracy is not None for quant in run.result.quants)
+    judged = judged and not _makes_too_few_calls(run, cfg)
     # A loss per token means something else under another tokenizer, which the counts give away.
     sample = frozenset(
         (example.id, None if judged else example.tokens)

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from cogexp import console
 from cogexp.report.advice import Advice, near
@@ -22,6 +23,15 @@ _ONLY_ON_THE_PAGE = (
     "tool_accuracy_grammar",
     "text.kld",
 )
+
+
+def training_text(result: RunResult, model: Path) -> str:
+    """For a run that makes no GGUF file."""
+    train, lines = result.train, [f"Model: {near(model)}"]
+    if train and train.eval_loss is not None and train.eval_loss_before is not None:
+        losses = f"{train.eval_loss_before:.3f} before training, {train.eval_loss:.3f} after"
+        lines.insert(0, f"Held-out loss: {losses}.")
+    return _text(lines)
 
 
 def levels_table(result: RunResult) -> str:

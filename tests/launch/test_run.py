@@ -179,6 +179,12 @@ def test_quantizing_without_training_with_an_imatrix_and_a_test_set(launch):
     assert "held-out rows out of the calibration data" in run.output
 
 
+def test_a_run_without_gguf_ends_with_its_loss_and_its_model(launch):
+    run = launch(TRAIN_ONLY)
+    assert f"before training, {run.result['train']['eval_loss']:.3f} after" in run.output
+    assert f"Model: {run.folder.name}/model" in run.output
+
+
 def test_too_few_steps_get_a_warning_unless_they_were_asked_for(launch):
     by_epochs = "trainer.max_steps=null", "trainer.global_batch_size=16"
     assert "trainer.epochs=15" in launch(*by_epochs, TRAIN_ONLY).output  # 27 rows are 2 steps

@@ -7,7 +7,7 @@ from cogexp.config.pick import PickConfig
 from cogexp.report.charts.pareto import pareto_front
 from cogexp.report.comparison import as_json, compare
 from cogexp.report.runs import load_runs
-from cogexp.results import read_result, write_result
+from cogexp.results import read_examples, read_result, write_examples, write_result
 from tests.report.made_up import (
     calls,
     usual_scores,
@@ -171,6 +171,19 @@ def test_a_model_that_was_only_quantized_gets_a_pick(tmp_path):
     pick = picked(tmp_path)
     assert pick["file"]["level"] == "Q4_0"
     assert "not trained" in notes(pick)
+
+
+def test_a_model_with_no_right_call_to_lose_is_ranked_by_loss(tmp_path):
+    write_run(tmp_path, {"F16": [1.0] * 128, "Q8_0": [1.0] * 128, "Q2_K": [9.0] * 128})
+    result, examples = read_result(tmp_path), read_examples(tmp_path)
+    result.train.steps = 0
+    for quant in result.quants:
+        quant.tool_accuracy = 0.0
+    for example in examples:
+        example.correct = False
+    write_result(tmp_path, result)
+    write_examples(tmp_path, examples)
+    assert picked(tmp_path)["file"]["level"] == "Q8_0"
 
 
 def test_a_gain_within_noise_is_pointed_out(tmp_path):

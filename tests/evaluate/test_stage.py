@@ -52,7 +52,7 @@ def test_losses_are_those_of_transformers_on_the_trained_tokens(pupil, split_of,
     answers = ["The answer is this.", "Nobody would have known the capital of the country."]
     rows = [
         {"messages": [says(f"what is {n}?", "user"), says(answers[n % 2])] * (1 + n % 3)}
-        for n in range(7)
+        for n in range(19)
     ]
     split = split_of(rows)
     result, lines = scores(split)
@@ -63,12 +63,12 @@ def test_losses_are_those_of_transformers_on_the_trained_tokens(pupil, split_of,
         losses.append(pupil.model(ids[None], labels=labels[None]).loss.item())
     counts = [int(example.trained.sum()) for example in split.examples]
     assert [line.loss for line in lines] == pytest.approx(losses, rel=3e-3)
-    assert [(line.id, line.tokens) for line in lines] == [(str(n), counts[n]) for n in range(7)]
+    assert [(line.id, line.tokens) for line in lines] == [(str(n), counts[n]) for n in range(19)]
     mean = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
     assert result.eval_loss == pytest.approx(mean, rel=3e-3)
     assert result.perplexity == pytest.approx(math.exp(result.eval_loss))
     assert (result.kld, result.top1_agreement, result.tool_accuracy) == (0, 1, None)
-    assert [line.reply is not None for line in lines] == [True] * 4 + [False] * 3
+    assert [line.reply is not None for line in lines] == [True] * 16 + [False] * 3
     assert (lines[1].prompt, lines[1].expected) == ("what is 1?", answers[1])
     assert result.tokens_per_s > 0
     assert result.bytes == pupil.f16.path.stat().st_size
@@ -147,10 +147,10 @@ def test_a_collapsed_file_gives_a_result(split_of, scores, collapsed, story):
 
 
 def test_plain_text_is_scored_and_continued(split_of, scores, story):
-    split = split_of([{"text": story.read_text()}], max_length=128)
-    result, lines = scores(split, max_examples=6)
-    assert result.examples == len(lines) == 6
-    assert [line.reply is not None for line in lines] == [True] * 4 + [False] * 2
+    split = split_of([{"text": story.read_text()}], max_length=64)
+    result, lines = scores(split, max_examples=18)
+    assert result.examples == len(lines) == 18
+    assert [line.reply is not None for line in lines] == [True] * 16 + [False] * 2
     assert lines[0].prompt + lines[0].expected in story.read_text()
 
 

@@ -8,6 +8,7 @@ LESS_DISK = (
     "Free some space (`cogexp store --prune`), lower trainer.keep_checkpoints, "
     "or put store and hydra.run.dir on another disk."
 )
+_UNUSABLE_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.EIO)
 _LISTED = 25  # more names than this are no help in one line
 
 
@@ -56,9 +57,14 @@ def disk_trouble(error: BaseException) -> CogexpError | None:
     # Libraries written in Rust keep only the system's words.
     if number in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
         return CogexpError(f"The disk is full. {LESS_DISK}")
-    if isinstance(error, OSError) and number in (errno.EACCES, errno.EPERM, errno.EROFS):
+    if number == errno.EFBIG or "File too large" in str(error):
         return CogexpError(
-            f"{error.filename or 'A file'}: {error.strerror}. Check the permissions, "
+            "A file has outgrown the size that this system allows. Raise the limit (`ulimit -f`), "
+            "or put store and hydra.run.dir on another file system."
+        )
+    if isinstance(error, OSError) and number in _UNUSABLE_PLACE:
+        return CogexpError(
+            f"{error.filename or 'A file'}: {error.strerror}. Check the path and its permissions, "
             "or put store and hydra.run.dir (in a sweep, hydra.sweep.dir) elsewhere."
         )
     return None
@@ -68,3 +74,14 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's exception, for quoting in a message of ours."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def hub_reason(error: BaseException) -> str:
+    """Why the Hub refused. Its client puts the server's words last, behind a request's id."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if (response := getattr(cause, "response", None)) is not None:
+            said = getattr(cause, "server_message", None) or response.reason_phrase
+            return f"HTTP {response.status_code}: {' '.join(said.split())}".rstrip(".")
+        error, cause = cause, cause.__cause__
+    return first_line(error).rstrip(".")

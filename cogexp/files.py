@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,13 +31,29 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def watching_space(folder: Path) -> Iterator[None]:
-    """Put a failure down to the disk if that is full. numpy and llama.cpp do not say so."""
+    """Put a failure down to the disk if that is full, or to a limit on a file's size.
+
+    numpy and llama.cpp do not say so.
+    """
     try:
         yield
     except Exception as error:
         if shutil.disk_usage(folder).free < _FULL_BELOW_BYTES:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder)) from error
+        if (limit := _size_limit()) and any(
+            path.lstat().st_size == limit for path in folder.rglob("*")
+        ):
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG), str(folder)) from error
         raise
+
+
+def _size_limit() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def write_text(path: Path, text: str) -> None:

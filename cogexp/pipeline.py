@@ -16,22 +16,24 @@ from cogexp.config.scoring import ScoringConfig
 from cogexp.data.examples import Data, Split
 from cogexp.data.prepare import prepare, prepare_file, training_texts
 from cogexp.doctor.examine import collapsed, explain_collapse
-from cogexp.evaluate.stage import check_scoring, score, scoring_key
+from cogexp.evaluate.stage import check_scoring, check_text_length, score, scoring_key
 from cogexp.export.stage import check_exportable, export, write_modelfile
 from cogexp.files import share
 from cogexp.llama.files import GgufFile
 from cogexp.loggers import Logger
 from cogexp.models.build import Blueprint, plan_model
 from cogexp.quantize.calibration import without_held_out
-from cogexp.quantize.stage import check_tunable, quantize
+from cogexp.quantize.stage import check_size, check_tunable, quantize
 from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
 from cogexp.store import Store
 from cogexp.training.stage import SavedModel, train, untrained
 
+_BEFORE = "the untrained model"
+
 
 def read_inputs(cfg: Config, store: Store) -> tuple[Blueprint, Data]:
     blueprint = plan_model(cfg.model, cfg.seed, lambda: training_texts(cfg.data, store), store)
-    return blueprint, prepare(cfg.data, blueprint.tokenizer, store)
+    return blueprint, prepare(cfg.data, blueprint.tokenizer, store, blueprint.longest_input())
 
 
 @dataclass
@@ -51,6 +53,8 @@ class Pipeline:
         calibration = self._calibration()
         if gguf.enabled and "tuned" in gguf.methods:
             check_tunable(blueprint.transformers_config())
+        if gguf.enabled and gguf.text:
+            check_text_length(gguf, blueprint.tokenizer, blueprint.longest_input())
 
         model, result.train = train(
             cfg, blueprint, data, store, self.folder, self.logger, before=self._check_exportable
@@ -58,11 +62,11 @@ class Pipeline:
         if not gguf.enabled:
             return
 
-        reference = export(model.folder, model.key, gguf, store)
+        reference = export(model.folder, model.key, gguf, store, witness=model.witness)
         result.reference = reference.level
         self._ship(reference, reference)
         if result.train.steps:
-            self._score_untrained(untrained(blueprint, store))
+            self._score_untrained()
         for level in gguf.levels:
             self._ship_level(level, reference, model, calibration)
         self._explain_collapses()
@@ -84,6 +88,8 @@ class Pipeline:
         if self.cfg.gguf_eval.enabled:
             config, tokenizer = self.blueprint.transformers_config(), self.blueprint.tokenizer
             check_exportable(config, tokenizer, self.cfg.gguf_eval)
+            if self.cfg.gguf_eval.target_mb and self.cfg.trainer.max_steps != 0:
+                check_size(self._export_untrained(), self.cfg.gguf_eval.target_mb)
 
     def _ship_level(
         self, level: str, reference: GgufFile, model: SavedModel, calibration: Split
@@ -112,10 +118,13 @@ class Pipeline:
         self.examples += examples
         return quant
 
-    def _score_untrained(self, model: SavedModel) -> None:
-        tokenizer, label = self.blueprint.tokenizer, "the untrained model"
-        file = export(model.folder, model.key, self.cfg.gguf_eval, self.store, tokenizer, label)
-        quant, examples = self._score(file, file, label)
+    def _export_untrained(self) -> GgufFile:
+        model, cfg = untrained(self.blueprint, self.store), self.cfg.gguf_eval
+        return export(model.folder, model.key, cfg, self.store, self.blueprint.tokenizer, _BEFORE)
+
+    def _score_untrained(self) -> None:
+        file = self._export_untrained()
+        quant, examples = self._score(file, file, _BEFORE)
         self.result.untrained = quant.quality()
         self.examples += [replace(example, level=UNTRAINED) for example in examples]
 

@@ -1,23 +1,20 @@
 """What the store holds, and removing what is no longer wanted."""
 
 import os
-import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import Timeout
 
 from cogexp.files import read_json
-from cogexp.store import ENTRY_FILE, lock_for, remove
+from cogexp.store import ENTRY_FILE, ENTRY_FOLDER, beside, lock_for, read_by_live_runs, remove
 
-FINISHED, UNFINISHED, LEFTOVER, BUSY = "finished", "unfinished", "leftover", "being made"
+FINISHED, UNFINISHED, LEFTOVER = "finished", "unfinished", "leftover"
+BUSY, IN_USE = "being made", "in use"
 DAY = 24 * 3600
-
-# Nothing else is ever listed or removed, so naming the wrong folder does no harm.
-_OUR_FOLDER = re.compile(r"[0-9a-f]{20}(\.work|\.tmp)?")
 
 
 @dataclass(frozen=True)
@@ -35,11 +32,13 @@ class Item:
 
 
 def take_inventory(root: Path) -> list[Item]:
-    items = []
+    items, in_use = [], read_by_live_runs(root)
     for path in sorted(root.glob("*/*")):
-        if _OUR_FOLDER.fullmatch(path.name) and path.is_dir() and not path.is_symlink():
+        # Nothing else is ever listed or removed, so naming the wrong folder does no harm.
+        if ENTRY_FOLDER.fullmatch(path.name) and path.is_dir() and not path.is_symlink():
             with _unless_busy(path) as free:
-                items.append(_describe(path, busy=not free))
+                item = _describe(path, busy=not free)
+            items.append(replace(item, state=IN_USE) if free and path in in_use else item)
     return items
 
 
@@ -47,9 +46,8 @@ def prunable(
     items: Sequence[Item], older_than_days: float = 0, unfinished: bool = False
 ) -> list[Item]:
     """Leftovers, finished outputs, and on request the checkpoints of unfinished trainings."""
-    # A run holds the lock of what it makes, not of what it reads. While one is at work, spare
-    # what it may still need.
-    at_work = any(item.state == BUSY for item in items)
+    # While a run is at work, spare what the later jobs of its sweep may still need.
+    at_work = any(item.state in (BUSY, IN_USE) for item in items)
     before = time.time() - DAY * max(older_than_days, 1 if at_work else 0)
     states = (FINISHED, UNFINISHED) if unfinished else (FINISHED,)
     return [
@@ -70,7 +68,7 @@ def prune(items: Sequence[Item]) -> list[Item]:
                 and _describe(item.path, busy=False).last_used == item.last_used
             ):
                 # Under this name, a removal that is cut short leaves no half of an output.
-                doomed = item.path.with_suffix(".tmp")
+                doomed = beside(item.path, ".tmp")
                 if item.path != doomed:
                     remove(doomed)
                     item.path.rename(doomed)
@@ -118,4 +116,4 @@ def _state_and_label(path: Path, empty: bool) -> tuple[str, str]:
     try:
         return FINISHED, str(read_json(path / ENTRY_FILE)["label"])
     except (OSError, ValueError, KeyError, TypeError):
-        return LEFTOVER, "a damaged output"
+        return LEFTOVER, "a damaged or replaced output"

@@ -4,8 +4,8 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import patch
 
 import hydra
 import yaml
@@ -18,7 +18,7 @@ from cogexp.errors import CogexpError, ConfigError, disk_trouble
 from cogexp.launch import overrides
 from cogexp.launch.job import interrupted, run_job
 from cogexp.launch.naming import LAUNCH_VARIABLE, launch_name
-from cogexp.launch.sweep import NoteSweep
+from cogexp.launch.sweep import NoteSweep, Refusal
 from cogexp.libraries import quieten
 
 _PACKAGE = Path(__file__).absolute().parent
@@ -61,13 +61,12 @@ def _launch() -> None:
     if own := peek.parse_known_args([word for word in sys.argv[1:] if word != "-c"])[0].config_dir:
         overrides.refuse_shadowed(CONF, own)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors, for `main` to word
-    run = hydra.main(str(CONF), "config", version_base="1.3")(run_job)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        _launch_under_torchrun(run)
+        _launch_under_torchrun()
         return
     register_defaults(launch_name())
     try:
-        run()
+        _run_hydra()
     except (HydraException, CogexpError):
         raise
     except Exception as error:
@@ -85,7 +84,16 @@ def _launch() -> None:
         NoteSweep.started.pop().finish()
 
 
-def _launch_under_torchrun(run: Callable[[], None]) -> None:
+def _run_hydra() -> None:
+    # Python 3.14 checks each option's help, and Hydra 1.3 gives one that is no string.
+    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
+        try:
+            hydra.main(str(CONF), "config", version_base="1.3")(run_job)()
+        except Refusal as refusal:
+            raise refusal.__cause__ or refusal from None
+
+
+def _launch_under_torchrun() -> None:
     from cogexp.training import processes
 
     processes.join()
@@ -93,7 +101,7 @@ def _launch_under_torchrun(run: Callable[[], None]) -> None:
     if processes.rank() > 0:
         console.mute()
     try:
-        run()
+        _run_hydra()
     finally:
         processes.leave()
 

@@ -6,6 +6,7 @@ import pytest
 
 from cogexp.files import share
 from cogexp.store import Store, content_hash, fingerprint
+from cogexp.store_inventory import prunable, prune, take_inventory
 
 
 def write(text):
@@ -119,3 +120,25 @@ def test_small_files_are_copied_and_large_ones_linked_read_only(tmp_path):
     assert not (tmp_path / "to" / "small").samefile(tmp_path / "from" / "small")
     assert (tmp_path / "to" / "large").samefile(tmp_path / "from" / "large")
     assert (tmp_path / "to" / "large").stat().st_mode & 0o222 == 0
+
+
+@pytest.mark.parametrize(("name", "content"), [("out", "WHOLE"), ("entry.json", "[]")])
+def test_damage_that_keeps_the_size_or_the_syntax_is_found(tmp_path, name, content):
+    get(Store(tmp_path), {}, "whole")
+    next(tmp_path.rglob(name)).write_text(content)
+    assert get(Store(tmp_path), {}, "again") == ("again", False)
+
+
+def test_what_a_live_run_has_got_outlives_a_fresh_run_and_pruning(tmp_path):
+    def clean():
+        prune(prunable(take_inventory(tmp_path)))
+
+    with Store(tmp_path) as live:
+        held = live.get("stage", {}, write("old"), "it").path / "out"
+        clean()
+        assert get(Store(tmp_path, fresh="other"), {}, "new") == ("new", False)
+        clean()
+        assert held.read_text() == "old"
+        assert get(Store(tmp_path), {}, "unused") == ("new", True)
+    clean()
+    assert not list(tmp_path.rglob("out"))

@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from datasets import Dataset, DatasetDict
+from datasets import Dataset, DatasetDict, DatasetInfo
 
 from cogexp import console
+from cogexp.api.formats import as_chat_template
+from cogexp.data.encoder import Encoder
 from cogexp.errors import ConfigError, DataError
 from cogexp.training.objective import IGNORED
 
 _COLUMNS = ("input_ids", "attention_mask", "labels")
 # A worker process costs about as much to start as tokenizing this many rows.
 _ROWS_PER_PROCESS = 10_000
+_FORMAT = "The chat template of these rows: "
 
 
 def prepare_dataset(
@@ -46,7 +49,8 @@ def prepare_dataset(
         kept = [text for text in texts if text.strip()]
         rows = []
         for ids in tokenizer(kept)["input_ids"] if kept else []:
-            ids = _ended(ids, tokenizer)
+            twice = ids[:2] == [tokenizer.bos_token_id] * 2  # the text brought its own
+            ids = _ended(ids[twice:], tokenizer)
             # A row's first token is never predicted, so it repeats the last one of the row before.
             starts = range(0, len(ids) - 1, max_length - 1)
             rows += [ids[start : start + max_length] for start in starts]
@@ -69,12 +73,16 @@ def create_instruction_dataset(
     max_length: int = 2048,
     instruction_template: str = "### Instruction:\n{instruction}\n\n### Response:\n{response}",
 ) -> Dataset:
-    """Fill the template from each example. The loss covers `{response}` and all that follows."""
+    """Fill the template from each example. The loss covers `{response}` and all that follows.
+
+    The tokenizer's chat template becomes this format, so that what is saved is what was trained.
+    """
     _check_length(max_length)
     before, marker, _ = instruction_template.partition("{response}")
     if not marker:
         raise ConfigError("instruction_template must hold {response}.")
     rows, labels, cut = [], [], 0
+    chat_template, encoder = as_chat_template(instruction_template), Encoder(tokenizer)
     for number, example in enumerate(examples):
         try:
             prompt, text = before.format(**example), instruction_template.format(**example)
@@ -83,10 +91,13 @@ def create_instruction_dataset(
                 f"Example {number} has no {error}, which the template needs. "
                 f"It has {list(example)}."
             ) from error
-        ids = _ended(tokenizer(text)["input_ids"], tokenizer)
-        # A token that merges the prompt's end with the response's start belongs to the response.
-        pairs = zip(tokenizer(prompt)["input_ids"], ids[:-1], strict=False)
-        start = next((at for at, (a, b) in enumerate([*pairs, (0, 1)]) if a != b), 0)
+        # A space before the response is part of its first token, and so not of the prompt.
+        prompt = prompt.rstrip(" ")
+        asked = encoder.prompt(prompt)
+        ids, start = (
+            _ended(asked + encoder.after(prompt, text[len(prompt) :]), tokenizer),
+            len(asked),
+        )
         if start >= max_length:
             raise DataError(
                 f"Example {number}: the prompt alone has {start} tokens, which leaves none "
@@ -97,7 +108,17 @@ def create_instruction_dataset(
         labels.append(([IGNORED] * start + ids[start:])[:max_length])
     if cut:
         console.warn(f"{cut} of {len(rows)} examples were cut to max_length={max_length}.")
-    return Dataset.from_dict(_columns(rows, labels))
+    tokenizer.chat_template = chat_template
+    info = DatasetInfo(description=_FORMAT + chat_template)
+    return Dataset.from_dict(_columns(rows, labels), info=info)
+
+
+def trained_format(dataset: Any) -> str | None:
+    """The chat template of a data set from `create_instruction_dataset`, or of a loader of one."""
+    while hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    description = dataset.info.description if isinstance(dataset, Dataset) else ""
+    return description.removeprefix(_FORMAT) if description.startswith(_FORMAT) else None
 
 
 def _check_length(max_length: int) -> None:

@@ -14,7 +14,8 @@ from datasets import Dataset
 from torch.utils.data import DataLoader
 
 from cogexp import console
-from cogexp.api.datasets import prepare_dataset
+from cogexp.api.datasets import prepare_dataset, trained_format
+from cogexp.api.formats import warn_of_another_format
 from cogexp.api.inputs import LoaderBatches, check_examples, read_examples
 from cogexp.compute.device import Hardware, choose_hardware
 from cogexp.config.hub import HubConfig
@@ -96,6 +97,8 @@ class CognitiveTrainer:
         self.callbacks = list(callbacks or [])
         self.optimizer = optimizer
         self.scheduler = scheduler
+        if tokenizer is not None and (template := trained_format(train_dataset)):
+            tokenizer.chat_template = template  # it may be another copy than the data set's
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Give a checkpoint's folder to go on from it, or True for the newest in `output_dir`."""
@@ -187,6 +190,8 @@ class CognitiveTrainer:
             warmup_steps=config.warmup_steps,
         )
         first, longest = _preview(batches, config.max_seq_len, self.model)
+        if getattr(self.tokenizer, "chat_template", None):
+            warn_of_another_format(self.tokenizer, first[0])
         objective = prepare_objective(self.model, cfg, hardware, first, longest, config.batch_size)
         learner = build_learner(
             objective, cfg, hardware, optimizer_cfg, steps, self.optimizer, self.scheduler

@@ -132,8 +132,9 @@ def _record_lines(record: dict[str, Any], full: bool) -> Iterator[str]:
     for turn in record.get("messages", ()):
         calls = [call["function"] for call in turn.get("tool_calls", ())]
         entries.append(("thinking", turn.get("reasoning_content")))
-        entries.append((turn["role"], turn["content"]))
+        entries.append(("untrained" if turn.get("weight") == 0 else turn["role"], turn["content"]))
         entries += [("call", f"{call['name']} {call['arguments']}") for call in calls]
+    entries += [("rejected", turn["content"]) for turn in record.get("rejected", ())]
     for label, text in entries:
         if text:
             yield f"{label:<10} " + _shorten(text, full).replace("\n", "\n" + " " * 11)
@@ -146,7 +147,7 @@ def _show_tokens(cfg: DataConfig, options: argparse.Namespace) -> None:
     from cogexp.store import Store
 
     find_sources(cfg.path, whole_request(cfg.path, cfg))  # a wrong path fails before any download
-    tokenizer = load_tokenizer(locate(options.model, weights=False).folder)
+    tokenizer = load_tokenizer(locate(options.model, weights=False).tokenizer_folder)
     with tempfile.TemporaryDirectory() as folder:
         split = prepare_file(cfg.path, cfg, tokenizer, Store(Path(folder)), part="data")
         if options.json:

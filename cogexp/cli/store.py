@@ -9,7 +9,16 @@ from pathlib import Path
 
 from cogexp import console
 from cogexp.errors import ConfigError
-from cogexp.store_inventory import BUSY, FINISHED, UNFINISHED, Item, prunable, prune, take_inventory
+from cogexp.store_inventory import (
+    BUSY,
+    FINISHED,
+    IN_USE,
+    UNFINISHED,
+    Item,
+    prunable,
+    prune,
+    take_inventory,
+)
 
 USUAL_STORE = Path("outputs/store")
 
@@ -94,9 +103,9 @@ def _outcome(items: Sequence[Item], removed: Sequence[Item], dry_run: bool) -> l
     did, freed = ("Would remove", "free") if dry_run else ("Removed", "freed")
     lines = [f"{did} {len(removed)} of {len(items)} items, and {freed} {_own_size(removed)}."]
     kept = {item.state for item in items if item not in removed}
-    if BUSY in kept:
+    if kept & {BUSY, IN_USE}:
         recent = ", and all that was used in the last day" * (FINISHED in kept)
-        lines.append(f"A run is at work. What it is making stays{recent}.")
+        lines.append(f"A run is at work. What it makes and reads stays{recent}.")
     if UNFINISHED in kept:
         lines.append("Checkpoints of unfinished trainings stay. --unfinished prunes them too.")
     return lines

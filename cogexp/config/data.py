@@ -12,10 +12,12 @@ ROLES = {
     "instruction": ("instruction", "prompt", "question"),
     "input": ("input", "context"),
     "output": ("output", "response", "answer", "completion"),
-    "system": ("system", "system_prompt", "system_message"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "history": ("history",),
-    "messages": ("messages", "conversations", "conversation"),
-    "tools": ("tools", "functions"),
+    "messages": ("messages", "conversations", "conversation", "contents"),
+    "tools": ("tools", "functions", "tool_config"),
+    "rejected": ("rejected", "rejected_response", "non_preferred_output"),
+    "keep": ("keep",),
     "text": ("text",),
 }
 _ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
@@ -37,6 +39,7 @@ class DataConfig(Section):
     split_seed: int = 0
     columns: dict[str, str] = field(default_factory=dict)  # role -> column
     tools: str | None = None  # a JSON file with the tools of the chats that list none
+    system: str | None = None  # the system prompt of the rows that have none
     encoding: str | None = None  # of files that are not UTF-8 or UTF-16. None: Windows-1252
     max_length: int = number(1024, at_least=2)
     shuffle: bool = True

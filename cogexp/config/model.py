@@ -56,3 +56,8 @@ class ModelConfig(Section):
     @property
     def is_pretrained(self) -> bool:
         return self.name is not None and self._target_ is None
+
+    @property
+    def trains_embeddings(self) -> bool:
+        """Under LoRA. The rows of added tokens must be learnt."""
+        return self.lora_embeddings or self.resize_embeddings

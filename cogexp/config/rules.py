@@ -1,5 +1,6 @@
 """Limits on config values, declared beside each key."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
@@ -53,3 +54,5 @@ class Section:
             for words, limit in item.metadata.get("limits", {}).items():
                 if limit is not None and not _HOLDS[words](float(value), float(limit)):
                     raise ConfigError(f"{key}={value} must be {words} {limit}.")
+            if "limits" in item.metadata and not math.isfinite(value):
+                raise ConfigError(f"{key}={value} must be a finite number.")

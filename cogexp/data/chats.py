@@ -1,25 +1,50 @@
-"""Reading turns, tool calls and tools, in OpenAI's, ShareGPT's and Anthropic's spellings."""
+"""Reading a chat's turns, in the spellings of the hosted services and of other trainers."""
 
-import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from cogexp.data.calls import read_call
 from cogexp.data.examples import Record
+from cogexp.data.flags import is_trained
+from cogexp.data.parts import CALL, RESULT, TEXT, THOUGHT, Part, read_parts, result_text, text_of
 from cogexp.data.rows import BadRow
-from cogexp.data.values import as_text, is_blank, json_text, structured
+from cogexp.data.values import as_text, first_of, is_blank, structured
 
 _SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_OTHER_PARTS = (
-    *("tool_use", "tool_result", "thinking", "refusal", "image", "image_url", "input_image"),
-    *("audio", "input_audio", "video", "file", "input_file", "document"),
-)
+_SPEAKER_KEYS = ("role", "from", "speaker", "author")
+_CONTENT_KEYS = ("content", "value", "parts", "text", "message", "refusal")
+_CALL_KEYS = ("tool_calls", "toolcalls", "function_call")
+_DETAIL_KEYS = ("train_detail", "training_detail")
+# OpenAI's Responses format lists these beside the turns.
+_ITEMS = {"function_call": "assistant", "reasoning": "assistant", "function_call_output": "user"}
+_TRANSCRIPT_TURN = re.compile(r"\n\n(Human|Assistant): ?")
+
+
+def is_turn(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    turn = {key.lower(): item for key, item in value.items()}
+    known = str(first_of(turn, *_SPEAKER_KEYS)).strip().lower() in _SPEAKERS
+    usual = {"role", "content"} <= turn.keys() or {"from", "value"} <= turn.keys()
+    return usual or (known and not turn.keys().isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS)))
+
+
+def as_turns(value: Any) -> list[Any] | None:
+    """The turns in a column that may as well hold text, or an answer in JSON."""
+    if isinstance(value, str) and value.startswith("\n\nHuman:"):  # Anthropic's preference data
+        _, *said = _TRANSCRIPT_TURN.split(value)
+        return [{"role": x, "content": y} for x, y in zip(said[::2], said[1::2], strict=True)]
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content)["']""", value):
+        value = structured(value, "the turns")  # a table's cell
+    listed = value if isinstance(value, list) else [value]
+    return listed if any(map(is_turn, listed)) else None
 
 
 def read_turns(turns: Any, column: str) -> list[Record]:
@@ -32,6 +57,8 @@ def read_turns(turns: Any, column: str) -> list[Record]:
                 _append(messages, message)
         except BadRow as error:
             raise BadRow(f"in turn {number}, {error}", error.remedy) from error
+    if any(_only_thinks(message) for message in messages):
+        raise BadRow("an assistant's turn has thoughts but no answer", "Fill it in")
     return messages
 
 
@@ -40,23 +67,25 @@ def check_chat(messages: list[Record]) -> None:
         raise BadRow("the chat has no assistant turn to train on", "Add the answer")
 
 
-def read_tools(tools: Any) -> list[Record]:
-    if not tools:
-        return []
-    return [_read_tool(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+def _only_thinks(message: Record) -> bool:
+    return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
 
 
 def _append(messages: list[Record], message: Record) -> None:
-    """ShareGPT gives each call a turn of its own, where the model writes them in one."""
+    """Some give each call, or the thoughts, a turn of their own. The model writes them in one."""
     last = messages[-1] if messages else {}
-    if last.get("role") == "assistant" and message.get("tool_calls") and not message["content"]:
-        last["tool_calls"] = last.get("tool_calls", []) + message["tool_calls"]
+    if message["role"] != "assistant" or last.get("role") != "assistant":
+        messages.append(message)
+    elif _only_thinks(last):
+        last.update(message)
+    elif not message["content"] and "tool_calls" in message:
+        last.update(
+            message,
+            content=last["content"],
+            tool_calls=last.get("tool_calls", []) + message["tool_calls"],
+        )
     else:
         messages.append(message)
-
-
-def _first(turn: Mapping[str, Any], *keys: str) -> Any:
-    return next((turn[key] for key in keys if turn.get(key) is not None), None)
 
 
 def _read_turn(turn: Any) -> list[Record]:
@@ -64,8 +93,15 @@ def _read_turn(turn: Any) -> list[Record]:
         turn = structured(turn, "messages")
     if not isinstance(turn, dict):
         raise BadRow('there is no object with "role" and "content"')
+    if "role" not in turn and str(turn.get("type")) in _ITEMS:
+        turn = {"role": _ITEMS[turn["type"]], "content": [turn]}
     turn = {key.strip().lower(): value for key, value in turn.items()}
-    speaker = _first(turn, "role", "from", "speaker")
+    speaker = first_of(turn, *_SPEAKER_KEYS, "type")
+    if speaker is None and {"input", "output"} <= turn.keys():  # XTuner's exchanges
+        said = {"system": turn.get("system"), "user": turn["input"], "assistant": turn["output"]}
+        flags = {"weight": int(is_trained(turn))}
+        turns = [{"role": role, "content": text, **flags} for role, text in said.items()]
+        return [message for each in turns for message in _read_turn(each)]
     if speaker is None:
         raise BadRow('"role" is missing', "Add it")
     role = _SPEAKERS.get(str(speaker).strip().lower())
@@ -73,18 +109,17 @@ def _read_turn(turn: Any) -> list[Record]:
         raise BadRow(
             f'the role "{str(speaker)[:40]}" is not known', "Use system, user, assistant or tool"
         )
-    content = _first(turn, "content", "value", "text", "refusal")
+    content = first_of(turn, *_CONTENT_KEYS)
     if role == "call":
-        return [_assistant_turn({"tool_calls": structured(content, "value")}, [])]
-    parts = _parts(content)
+        return [_assistant_turn(turn | {"tool_calls": structured(content, "value")}, [])]
+    if role == "tool" and "parts" not in turn:
+        labels = {key: as_text(turn[key]) for key in ("tool_call_id", "name") if turn.get(key)}
+        return [{"role": "tool", "content": result_text(content), **labels}]
+    parts = read_parts(content)
     if role == "assistant":
         return [_assistant_turn(turn, parts)]
-    if role == "tool":
-        labels = {key: as_text(turn[key]) for key in ("tool_call_id", "name") if turn.get(key)}
-        return [{"role": "tool", "content": _text_of(parts), **labels}]
-
-    results = [_result(part) for part in parts if part["type"] == "tool_result"]
-    text = _text_of([part for part in parts if part["type"] != "tool_result"])
+    results = [part.value for part in parts if part.kind == RESULT]
+    text = text_of([part for part in parts if part.kind != RESULT])
     if text.strip():
         return [*results, {"role": role, "content": text}]
     if role == "user" and not results:
@@ -92,82 +127,60 @@ def _read_turn(turn: Any) -> list[Record]:
     return results
 
 
-def _parts(content: Any) -> list[Record]:
-    """Content as a list of typed parts. A list of anything else is an answer in JSON."""
-
-    def is_part(part: Any) -> bool:
-        return isinstance(part, dict) and (
-            part.get("type") in _OTHER_PARTS or (part.get("type") in _TEXT_PARTS and "text" in part)
-        )
-
-    if isinstance(content, list) and content and all(map(is_part, content)):
-        return content
-    return [{"type": "text", "text": content}]
-
-
-def _text_of(parts: list[Record]) -> str:
-    for part in parts:
-        if part["type"] not in (*_TEXT_PARTS, "refusal"):
-            raise BadRow(f"a part is of type {part['type']}, and only text trains", "Remove it")
-    # llama-server also puts a newline between parts.
-    return "\n".join(as_text(_first(part, "text", "refusal")) for part in parts)
-
-
-def _result(part: Record) -> Record:
-    result = {"role": "tool", "content": _text_of(_parts(part.get("content")))}
-    return result | ({"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {})
-
-
-def _assistant_turn(turn: Mapping[str, Any], parts: list[Record]) -> Record:
-    listed = _first(turn, "tool_calls", "function_call")
+def _assistant_turn(turn: Mapping[str, Any], parts: list[Part]) -> Record:
+    listed = first_of(turn, *_CALL_KEYS)
     listed = [] if is_blank(listed) else structured(listed, "tool_calls")
-    calls = [
-        *(listed if isinstance(listed, list) else [listed]),
-        *(part for part in parts if part["type"] == "tool_use"),
-    ]
-    spoken = [part for part in parts if part["type"] not in ("tool_use", "thinking")]
-    message: Record = {"role": "assistant", "content": _text_of(spoken)}
-    thoughts = [turn, *(part for part in parts if part["type"] == "thinking")]
-    reasoning = [_first(item, "reasoning_content", "reasoning", "thinking") for item in thoughts]
-    if any(reasoning):
-        message["reasoning_content"] = "\n".join(as_text(text) for text in reasoning if text)
+    calls = [read_call(call) for call in (listed if isinstance(listed, list) else [listed])]
+    calls += [part.value for part in parts if part.kind == CALL]
+    text, spans = _spoken([part for part in parts if part.kind not in (CALL, THOUGHT)])
+    spans += _detailed_spans(first_of(turn, *_DETAIL_KEYS), len(text))
+    message: Record = {"role": "assistant", "content": text if text.strip() else ""}
+    thoughts = [first_of(turn, "reasoning_content", "reasoning", "thinking", "tool_plan")]
+    thoughts += [part.value for part in parts if part.kind == THOUGHT]
+    if any(thoughts):
+        message["reasoning_content"] = "\n".join(text_of(read_parts(x)) for x in thoughts if x)
     if calls:
-        message["tool_calls"] = [_read_call(call) for call in calls]
-    elif not message["content"].strip():
+        message["tool_calls"] = calls
+    elif not (message["content"] or any(thoughts)):
         raise BadRow("the assistant's answer is empty", "Fill it in")
-    if turn.get("weight") == 0:
+    if not is_trained(turn, _DETAIL_KEYS) or (parts and not any(x.trained for x in parts)):
         message["weight"] = 0
+    elif any(not part.trained for part in parts if part.kind != TEXT):
+        raise BadRow(
+            "a call or a thought is flagged as not to be trained, but the rest of its turn is not",
+            'Remove it, or give the turn "weight": 0',
+        )
+    elif spans:
+        message["untrained"] = spans
     return message
 
 
-def _named_function(value: Any, what: str) -> tuple[str, Record]:
-    value = structured(value, what)
-    function = value.get("function", value) if isinstance(value, dict) else None
-    name = function.get("name") if isinstance(function, dict) else None
-    if not isinstance(function, dict) or not isinstance(name, str) or not name.strip():
-        raise BadRow(f'a {what} has no "name"', "Add it")
-    return as_text(name), function
+def _spoken(parts: list[Part]) -> tuple[str, list[list[int]]]:
+    """The text, and where in it the parts lie that are not trained."""
+    text = text_of(parts)
+    if all(part.trained for part in parts):
+        return text, []
+    # Parts that are flagged are pieces of one text, and not its paragraphs.
+    text, spans = "", []
+    for part in parts:
+        if not part.trained:
+            spans.append([len(text), len(text) + len(part.value)])
+        text += part.value
+    return text, spans
 
 
-def _read_call(call: Any) -> Record:
-    name, function = _named_function(call, "tool call")
-    arguments = _first(function, "arguments", "parameters", "args", "input")
-    arguments = {} if is_blank(arguments) else structured(arguments, "arguments")
-    if not isinstance(arguments, dict):
-        raise BadRow(f"the arguments of {name} are not a JSON object")
-    label = {"id": as_text(call["id"])} if isinstance(call, dict) and call.get("id") else {}
-    function = {"name": name, "arguments": json_text(arguments)}
-    return {**label, "type": "function", "function": function}
-
-
-def _read_tool(tool: Any) -> Record:
-    name, given = _named_function(tool, "tool")
-    function: Record = {"name": name}
-    if not is_blank(given.get("description")):
-        function["description"] = as_text(given["description"])
-    parameters = _first(given, "parameters", "input_schema", "inputSchema")
-    if not is_blank(parameters):
-        function["parameters"] = json.loads(json_text(structured(parameters, "parameters")))
-        if not isinstance(function["parameters"], dict):
-            raise BadRow(f"the parameters of {name} are not a JSON schema")
-    return {"type": "function", "function": function}
+def _detailed_spans(details: Any, length: int) -> list[list[int]]:
+    """Axolotl's offsets, whose end is the last character, or -1 for the text's."""
+    try:
+        spans = [
+            [int(detail["begin_offset"]), int(detail["end_offset"]) % max(length, 1) + 1]
+            if detail["end_offset"] < length
+            else [int(detail["begin_offset"]), length]
+            for detail in details or ()
+            if not is_trained(detail)
+        ]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise BadRow(
+            '"train_detail" is not a list of begin_offset, end_offset and train'
+        ) from error
+    return spans

@@ -1,16 +1,17 @@
 """Recognising a row's shape from the names of its columns."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from cogexp.config.data import ROLES
-from cogexp.data.values import structured
+from cogexp.data.flags import MASKS, TRAINS
+from cogexp.data.values import simplify, structured
 from cogexp.errors import DataError
 
+_CHOSEN = ("chosen", "chosen_response", "preferred_output")
 # These count only where no column has one of the role's names in ROLES.
 _FALLBACKS = {
     "instruction": (
@@ -21,22 +22,28 @@ _FALLBACKS = {
     "output": (
         *("outputs", "responses", "assistant", "reply", "solution", "target", "targets"),
         *("assistant_response", "expected_output", "output_text", "target_text", "answers", "a"),
+        *_CHOSEN,
     ),
     "messages": ("chat", "dialog", "dialogue", "turns"),
     "text": ("content", "document", "body"),
 }
 # Each shape's roles: those that it needs, then those that it may have.
 _SHAPES = {
-    "chat": (("messages",), ("system", "tools")),
-    "instruction": (("instruction", "output"), ("input", "system", "history", "tools")),
+    "chat": (("messages",), ("system", "tools", "output", "rejected")),
+    "instruction": (("instruction", "output"), ("input", "system", "history", "tools", "rejected")),
     "text": (("text",), ()),
 }
 _BESIDE_A_TASK = {"label", "labels", "summary", "role"}
 _KNOWN = {name for table in (ROLES, _FALLBACKS) for names in table.values() for name in names}
+_KNOWN |= {"label", "category", "intent"}
 
 
 class UnknownShape(DataError):
-    """The columns do not say what to train on. The message has the override that would."""
+    """The columns do not say what to train on. `open_roles` lists the columns each might have."""
+
+    def __init__(self, message: str, open_roles: Mapping[str, Sequence[str]] | None = None) -> None:
+        super().__init__(message)
+        self.open_roles = open_roles or {}
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Layout:
     shape: str  # "chat", "instruction" or "text"
     columns: Mapping[str, str]  # role -> column name, or dotted path
     unused: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # the columns that can say that a row is not to be trained
 
     @cached_property
     def description(self) -> str:
@@ -52,14 +60,8 @@ class Layout:
             for role in ROLES
             if (column := self.columns.get(role))
         )
-        unused = f"; not used: {_listed(self.unused)}" if self.unused else ""
+        unused = f"; not used: {listed(self.unused)}" if self.unused else ""
         return f"{self.shape} ({used}{unused})"
-
-
-def simplify(name: str) -> str:
-    """A column's name without case, spaces or punctuation: "System Prompt:" is system_prompt."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", name))
-    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
 def count_known(names: Iterable[str], chosen: Mapping[str, str]) -> int:
@@ -68,7 +70,7 @@ def count_known(names: Iterable[str], chosen: Mapping[str, str]) -> int:
     return len({simplify(name) for name in names if len(name) < 200} & (_KNOWN | named) - {""})
 
 
-def recognise(names: Sequence[str], chosen: Mapping[str, str]) -> Layout:
+def recognise(names: Sequence[str], chosen: Mapping[str, str], needs_answer: bool = True) -> Layout:
     """The layout of a row with these columns. `chosen` is data.columns, and has the last word."""
     given = {role: _locate(role, path, names) for role, path in chosen.items() if path}
     free = [name for name in names if name not in given.values()]
@@ -78,21 +80,26 @@ def recognise(names: Sequence[str], chosen: Mapping[str, str]) -> Layout:
         found["instruction"] = found.pop("input", [])[:1]  # of input and context, the input asks
         rest = [name for name in free if name not in found["instruction"]]
         found["input"] = [] if "input" in chosen else _candidates("input", rest)
-
-    shape = _shape(found, given, names)
+    preferred = [name for name in found.get("output", []) if simplify(name) in _CHOSEN]
+    if preferred and not (found["instruction"] or found.get("messages") or "output" in given):
+        found["messages"], found["output"] = preferred, []  # each ending repeats the prompt
+    shape = _shape(found, given, names, needs_answer)
     columns = {}
     for role in (*_SHAPES[shape][0], *_SHAPES[shape][1]):
         candidates = found.get(role, [])
-        if len(candidates) > 1:
+        if len(candidates) > 1 and (shape, role) != ("chat", "output"):
             raise UnknownShape(
-                f"{' and '.join(f'{name!r}' for name in candidates)} could each be the {role}. "
-                f"The columns are: {_listed(names)}. Choose one, as in "
-                f"{_override(role, candidates[0])}"
+                f"{' and '.join(f'{name!r}' for name in candidates[:12])} could each be the "
+                f"{role}. The columns are: {listed(names)}.",
+                {role: candidates},
             )
-        if candidates:
+        if len(candidates) == 1:
             columns[role] = candidates[0]
     used = {part for path in columns.values() for part in (path, path.split(".")[0])}
-    return Layout(shape, columns, tuple(name for name in names if name not in used))
+    rest = [name for name in names if name not in used]
+    flags = [name for name in rest if simplify(name) in (*TRAINS, *MASKS, "kto_tag")]
+    flags = found.get("keep", []) if "keep" in chosen else flags
+    return Layout(shape, columns, tuple(name for name in rest if name not in flags), tuple(flags))
 
 
 def cell(cells: Mapping[str, Any], path: str) -> Any:
@@ -126,12 +133,19 @@ def _locate(role: str, path: str, names: Sequence[str]) -> str:
             if simplify(name) == simplify(wanted):
                 return name + suffix
     raise UnknownShape(
-        f"data.columns.{role}={path} names no column. The columns are: {_listed(names)}."
+        f"data.columns.{role}={path} names no column. The columns are: {listed(names)}."
     )
 
 
-def _shape(found: Mapping[str, list[str]], given: Mapping[str, str], names: Sequence[str]) -> str:
+def _shape(
+    found: Mapping[str, list[str]],
+    given: Mapping[str, str],
+    names: Sequence[str],
+    needs_answer: bool,
+) -> str:
     asked_for = [shape for shape, (needed, _) in _SHAPES.items() if given.keys() & needed]
+    if "messages" in given and not given.keys() & {"instruction", "text"}:
+        return "chat"
     if len(asked_for) > 1:
         raise UnknownShape(
             f"data.columns asks for both the {asked_for[0]} and the {asked_for[1]} shape. Keep one."
@@ -143,24 +157,22 @@ def _shape(found: Mapping[str, list[str]], given: Mapping[str, str], names: Sequ
         doubtful = shape == "text" and not asked_for and (half or simple & _BESIDE_A_TASK)
         if all(found.get(role) for role in _SHAPES[shape][0]) and not doubtful:
             return shape
+    if found.get("instruction") and not needs_answer:
+        return "instruction"
     if "role" in simple and not half:
         raise UnknownShape(
-            f"each row is one turn (the columns are: {_listed(names)}). Put each chat's turns in "
+            f"each row is one turn (the columns are: {listed(names)}). Put each chat's turns in "
             'one row, as {"messages": [turn, turn, …]}.'
         )
-    taken = [name for role in half for name in found[role]]
-    others = [name for name in names if name not in taken]
-    spare = iter(sorted(others, key=lambda name: simplify(name) in ("id", "index", "")))
+    taken = {name for role in half for name in found[role]}
     missing = [role for role in ("instruction", "output") if role not in half]
-    overrides = " ".join(_override(role, next(spare, "COLUMN")) for role in missing)
-    text = _override("text", (found.get("text") or ["COLUMN"])[0])
     raise UnknownShape(
-        f"no column is named as the {' or the '.join(missing)}. The columns are: {_listed(names)}. "
-        f"Say which to use, as in {overrides}, or {text} for plain text."
+        f"no column is named as the {' or the '.join(missing)}. The columns are: {listed(names)}.",
+        {role: [name for name in names if name not in taken] for role in missing},
     )
 
 
-def _override(role: str, column: str) -> str:
+def override(role: str, column: str) -> str:
     plain = re.fullmatch(r"[A-Za-z0-9_.]+", column)
     name = column if plain else simplify(column)
     if not name.isascii():  # Hydra takes other letters only in quotes
@@ -168,6 +180,6 @@ def _override(role: str, column: str) -> str:
     return f"+data.columns.{role}={name}"
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     shown = [name if len(name) <= 40 else name[:40] + "…" for name in names[:12]]
     return ", ".join(shown + ["…"] * (len(names) > 12)) or "none"

@@ -4,7 +4,7 @@ import json
 from functools import cached_property, lru_cache
 from typing import Any
 
-from cogexp.data.templates import added_bos, with_bos
+from cogexp.chat.renderer import added_bos, with_bos
 from cogexp.errors import ModelError
 
 # How text is split at a boundary depends only on what is this near to it.

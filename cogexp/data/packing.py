@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -53,17 +53,28 @@ def _all_trained(ids: list[int]) -> TokenRow:
 
 def _tokens(passages: Iterable[Passage], encoder: Encoder) -> Iterator[tuple[list[int], Passage]]:
     end = [] if encoder.eos is None else [encoder.eos]
-    start = [] if encoder.bos in (None, encoder.eos) else [encoder.bos]
-    last = None
-    for block in _blocks(passages):
-        if not block[0].continues:
-            if last:
-                yield end, last
-            yield [token for token in start if token is not None], block[0]
+    start = [] if encoder.bos is None or encoder.bos == encoder.eos else [encoder.bos]
+    blocks = _blocks(passages)
+    block = next(blocks, None)
+    while block:
+        following = next(blocks, None)
+        opens, closes = not block[0].continues, not (following and following[0].continues)
+        # A text that brings its own markers must not get them twice.
+        if opens and encoder.bos is not None:
+            text = block[0].text.removeprefix(encoder.core.id_to_token(encoder.bos))
+            block[0] = replace(block[0], text=text)
+        if (
+            closes
+            and end
+            and (text := block[-1].text.rstrip()).endswith(
+                marker := encoder.core.id_to_token(end[0])
+            )
+        ):
+            block[-1] = replace(block[-1], text=text.removesuffix(marker))
+        yield start if opens else [], block[0]
         yield from zip(_encode_block(block, encoder), block, strict=True)
-        last = block[-1]
-    if last:
-        yield end, last
+        yield end if closes else [], block[-1]
+        block = following
 
 
 def _encode_block(block: list[Passage], encoder: Encoder) -> list[list[int]]:

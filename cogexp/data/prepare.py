@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cogexp import console
+from cogexp.chat.amend import amend_template
 from cogexp.config.data import DataConfig
 from cogexp.data import bundled
 from cogexp.data.examples import Data, Split
@@ -14,23 +15,26 @@ from cogexp.data.held_out import choose_held_out
 from cogexp.data.records import Records, read_records
 from cogexp.data.rows import whole_request
 from cogexp.data.summary import counted, reading_lines, warn_of
-from cogexp.data.templates import amend_template
 from cogexp.data.tokens import TokenCounts, no_split, tokenize
 from cogexp.errors import DataError
 from cogexp.store import Store
 
 TRAINING, HELD_OUT, TEST = "training", "held-out", "test"
+_SHORTEN = "Shorten the rows, as by listing fewer tools, or choose a model with a longer context."
 
 
-def prepare(cfg: DataConfig, tokenizer: Any, store: Store) -> Data:
+def prepare(cfg: DataConfig, tokenizer: Any, store: Store, context: int | None = None) -> Data:
     """Read, split and tokenize the data, and say what happened to it.
 
     Where the tokenizer's chat template is missing or would lose some of the data, it is replaced
-    in place, so that saving the tokenizer saves the template that training used.
+    in place, so that saving the tokenizer saves the template that training used. `context` is the
+    most tokens that the model takes.
     """
     parts = _read_parts(cfg, store)
     _say_how_read(parts)
-    splits = _tokenize_parts(parts, cfg, tokenizer, store)
+    if cfg.system and parts[TRAINING].counts.is_text:
+        raise DataError(f"{cfg.path} is plain text, which has no system turn. Remove data.system.")
+    splits = _tokenize_parts(parts, cfg, tokenizer, store, context)
     for name in (HELD_OUT, TEST):
         if name in parts:
             _say_overlap(parts[name], name, parts[TRAINING])
@@ -66,6 +70,7 @@ def training_texts(cfg: DataConfig, store: Store) -> tuple[Iterable[str], str]:
 def _read_parts(cfg: DataConfig, store: Store) -> dict[str, Records]:
     def other(path: str, split: str, required: bool) -> Records:
         request = replace(whole_request(path, cfg), split=split, split_is_required=required)
+        request.guessed = everything.counts.guessed
         return read_records(path, request, store)
 
     everything = read_records(cfg.path, whole_request(cfg.path, cfg), store)
@@ -81,34 +86,57 @@ def _read_parts(cfg: DataConfig, store: Store) -> dict[str, Records]:
 
 
 def _tokenize_parts(
-    parts: Mapping[str, Records], cfg: DataConfig, tokenizer: Any, store: Store
+    parts: Mapping[str, Records],
+    cfg: DataConfig,
+    tokenizer: Any,
+    store: Store,
+    context: int | None = None,
 ) -> dict[str, Split]:
     if not all(records.counts.is_text for records in parts.values()):
         features = {name for records in parts.values() for name in records.counts.features}
-        for change in amend_template(tokenizer, features, cfg.template_kwargs):
+        for change in amend_template(tokenizer, features, cfg.template_kwargs, cfg.system):
             console.say(change)
     splits, counts = {}, {}
     for name, records in parts.items():
         splits[name], counts[name] = tokenize(records, name, cfg, tokenizer, store)
+        if context and counts[name].shortest_prompt >= context:
+            raise DataError(
+                f"{records.name}: the shortest {name} prompt has {counts[name].shortest_prompt:,} "
+                f"tokens, and the model takes at most {context:,}. {_SHORTEN}"
+            )
+    for name, records in parts.items():
         if not counts[name].examples:
-            raise _nothing_left(records, name, counts[name], cfg)
-    _say_tokens(parts, counts, cfg)
+            raise _nothing_left(records, name, counts, cfg, context)
+    _say_tokens(parts, counts, cfg, context)
     return splits
 
 
-def _nothing_left(records: Records, part: str, counts: TokenCounts, cfg: DataConfig) -> DataError:
+def _nothing_left(
+    records: Records,
+    part: str,
+    every: Mapping[str, TokenCounts],
+    cfg: DataConfig,
+    context: int | None,
+) -> DataError:
+    counts = every[part]
     if counts.needed_length:
         return DataError(
             f"{records.name}: in every {part} row, the prompt alone fills data.max_length="
-            f"{cfg.max_length}, so no answer is left. Pass data.max_length={_roomy(counts)}."
+            f"{cfg.max_length}, so no answer is left. {_longer(every, cfg, context)}"
         )
     if counts.refused.count:
         return DataError(f"{records.name}: every {part} row is bad. {counts.refused.first}.")
     return DataError(f"{records.name}: the {part} text is too short to predict anything from.")
 
 
-def _roomy(counts: TokenCounts) -> int:
-    return -(-counts.needed_length // 128) * 128
+def _longer(counts: Mapping[str, TokenCounts], cfg: DataConfig, context: int | None) -> str:
+    """Advice that holds for every part at once, and that the model can follow."""
+    needed = max(each.needed_length for each in counts.values())
+    if not context or needed <= context:
+        roomy = -(-needed // 128) * 128
+        return f"Pass data.max_length={min(roomy, context or roomy)} to hold the longest."
+    most = f" Pass data.max_length={context} to keep all that fits." * (cfg.max_length < context)
+    return f"The longest has {needed:,} tokens, and the model takes {context:,}.{most} {_SHORTEN}"
 
 
 def _say_how_read(parts: Mapping[str, Records]) -> None:
@@ -119,7 +147,10 @@ def _say_how_read(parts: Mapping[str, Records]) -> None:
 
 
 def _say_tokens(
-    parts: Mapping[str, Records], counts: Mapping[str, TokenCounts], cfg: DataConfig
+    parts: Mapping[str, Records],
+    counts: Mapping[str, TokenCounts],
+    cfg: DataConfig,
+    context: int | None,
 ) -> None:
     rows = [
         [
@@ -142,7 +173,7 @@ def _say_tokens(
         console.warn(
             f"At data.max_length={cfg.max_length}, long rows are truncated, or dropped if no "
             f"answer token is left (first: {worst.dropped.first or worst.truncated.first}). "
-            f"The longest needs at least data.max_length={_roomy(worst)}."
+            + _longer(counts, cfg, context)
         )
 
 

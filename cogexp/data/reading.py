@@ -3,24 +3,25 @@
 import hashlib
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from itertools import chain, islice, product
+from itertools import chain, islice
 from typing import Any
 
 from cogexp.config.data import DataConfig
-from cogexp.data.columns import Layout, UnknownShape, recognise
+from cogexp.data.columns import Layout
 from cogexp.data.examples import Record
+from cogexp.data.layouts import Layouts
+from cogexp.data.nesting import opened, way_in
 from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Request, Row, whole_request
-from cogexp.data.shapes import to_record
+from cogexp.data.shapes import is_kept, to_record
 from cogexp.data.sources import Source, find_sources
 from cogexp.data.tool_lists import read_tool_list
 from cogexp.data.values import as_text, is_blank
 from cogexp.errors import DataError
 
-_ROWS_THAT_SHOW_THE_SHAPE = 100
+_ROWS_THAT_SHOW_THE_SHAPE, _ROWS_PAST_A_BAD_ONE = 100, 20
 _ENCODE = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -39,11 +40,13 @@ class Tally:
 class ReadCounts:
     rows: int = 0
     blank: int = 0
+    unwanted: int = 0  # they say that they are not to be trained
     bad: Tally = field(default_factory=Tally)
     is_text: bool = False
     shapes: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)  # what a chat template must show
     notes: list[str] = field(default_factory=list)
+    guessed: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +57,7 @@ class Item:
     json: bytes
     source: str
     continues: bool
+    cells: Any  # the row as it was read
 
     def digest(self) -> int:
         return _digest(self.json)
@@ -87,8 +91,10 @@ def read_items(
     tools = read_tool_list(request.cfg.tools) if request.cfg.tools else []
     for source in sources:
         yield from _read_source(source, tools, request, counts)
-    counts.notes = request.notes
+    counts.notes, counts.guessed = list(dict.fromkeys(request.notes)), request.guessed
     if not counts.rows:
+        if counts.unwanted:
+            raise DataError(f"{path}: every row is marked as not to be trained. Check its flags.")
         if counts.bad.count:
             raise DataError(f"{path} has only bad rows. The first is {counts.bad.first}.")
         raise DataError(f"{path} is empty: it has no rows of data. Fetch or save it again.")
@@ -98,19 +104,51 @@ def _read_source(
     source: Source, tools: list[Record], request: Request, counts: ReadCounts
 ) -> Iterator[Item]:
     rows = _without_blanks(source.rows(), counts)
-    # A bad row is reported at once, where reading on for the shape might take long.
-    first = list(_until_bad(islice(rows, _ROWS_THAT_SHOW_THE_SHAPE), request))
-    layouts = _Layouts(first, request, source.path)
+    first = list(_first_rows(rows))
+    way = (
+        way_in(sound[0], request.cfg.columns, request.needs_answer)
+        if (sound := _cells(first))
+        else ()
+    )
+    if way:
+        request.notes.append(f'The rows of {source.name} lie inside "{".".join(way)}".')
+        first, rows = list(_opened(first, way)), _opened(rows, way)
+
+    def again() -> Iterator[Mapping[str, Any]]:
+        notes = list(request.notes)
+        try:
+            yield from (
+                x.cells for x in _opened(source.rows(), way) if not isinstance(x.cells, BadRow)
+            )
+        finally:
+            request.notes[:] = notes  # the first reading makes them
+
+    layouts = Layouts(_cells(first), again, request, source.path)
+
+    def read(row: Row) -> tuple[Item | None, Layout]:
+        if isinstance(row.cells, BadRow):
+            raise row.cells
+        layout = layouts.of(row.cells)
+        if request.needs_answer and not is_kept(row.cells, layout):
+            return None, layout
+        return _item(row, _record(row, layout, tools, request), source.name), layout
+
+    def is_sound(row: Row) -> bool:
+        with suppress(BadRow):
+            return bool(read(row))
+        return False
+
     for row in chain(first, rows):
         try:
-            if isinstance(row.cells, BadRow):
-                raise row.cells
-            layout = layouts.of(row.cells)
-            item = _item(row, _record(row.cells, row.continues, layout, tools), source.name)
+            item, layout = read(row)
         except BadRow as error:
             if not request.cfg.skip_bad_rows:
-                raise error.at(f"{source.path}, {row.where}") from error
+                may_skip = request.needs_answer and any(map(is_sound, first))
+                raise error.at(f"{source.path}, {row.where}", may_skip) from error
             counts.bad.add(f"{source.name}, {row.where}: {error}")
+            continue
+        if item is None:
+            counts.unwanted += 1
             continue
         if counts.rows and counts.is_text != (layout.shape == "text"):
             raise DataError(
@@ -119,6 +157,19 @@ def _read_source(
             )
         _count(item, layout.description, counts)
         yield item
+
+
+def _cells(rows: Iterable[Row]) -> list[Mapping[str, Any]]:
+    return [row.cells for row in rows if not isinstance(row.cells, BadRow)]
+
+
+def _opened(rows: Iterable[Row], way: tuple[str, ...]) -> Iterator[Row]:
+    for row in rows:
+        if not way or isinstance(row.cells, BadRow):
+            yield row
+        else:
+            inner = enumerate(opened(row.cells, way), 1)
+            yield from (Row(f"{row.where}, part {number}", cells) for number, cells in inner)
 
 
 def _without_blanks(rows: Iterable[Row], counts: ReadCounts) -> Iterator[Row]:
@@ -131,21 +182,25 @@ def _without_blanks(rows: Iterable[Row], counts: ReadCounts) -> Iterator[Row]:
             yield row
 
 
-def _until_bad(rows: Iterable[Row], request: Request) -> Iterator[Row]:
-    for row in rows:
+def _first_rows(rows: Iterator[Row]) -> Iterator[Row]:
+    """A few past a bad row at most, where reading on for the shape might take long."""
+    for row in islice(rows, _ROWS_THAT_SHOW_THE_SHAPE):
         yield row
-        if isinstance(row.cells, BadRow) and not request.cfg.skip_bad_rows:
+        if isinstance(row.cells, BadRow):
+            yield from islice(rows, _ROWS_PAST_A_BAD_ONE)
             return
 
 
-def _record(
-    cells: Mapping[str, Any], continues: bool, layout: Layout, tools: list[Record]
-) -> Record:
-    if continues:  # inside a document, even a passage of blank lines is kept
-        return {"text": as_text(cells["text"])}
-    record = to_record(cells, layout)
-    if tools and "messages" in record:
-        record.setdefault("tools", tools)
+def _record(row: Row, layout: Layout, tools: list[Record], request: Request) -> Record:
+    assert not isinstance(row.cells, BadRow)
+    if row.continues:  # inside a document, even a passage of blank lines is kept
+        return {"text": as_text(row.cells["text"])}
+    record = to_record(row.cells, layout, request.needs_answer)
+    if "messages" in record:
+        if tools:
+            record.setdefault("tools", tools)
+        if request.cfg.system and record["messages"][0]["role"] != "system":
+            record["messages"].insert(0, {"role": "system", "content": request.cfg.system})
     return record
 
 
@@ -154,7 +209,7 @@ def _item(row: Row, record: Record, name: str) -> Item:
     if len(text) > MAX_ROW_CHARACTERS:
         raise BadRow(TOO_LARGE, "Split it")
     try:
-        return Item(record, text.encode(), f"{name}, {row.where}", row.continues)
+        return Item(record, text.encode(), f"{name}, {row.where}", row.continues, row.cells)
     except UnicodeEncodeError as error:
         before = re.sub(r".*\"", "", text[max(0, error.start - 20) : error.start])
         raise BadRow(
@@ -175,38 +230,3 @@ def _count(item: Item, shape: str, counts: ReadCounts) -> None:
         elif turn["role"] in ("system", "tool"):
             found.append("system" if turn["role"] == "system" else "results")
     counts.features += [name for name in dict.fromkeys(found) if name not in counts.features]
-
-
-class _Layouts:
-    """Each row's layout. Rows of a JSON file may differ, but one that lacks a key is just bad."""
-
-    def __init__(self, first: Sequence[Row], request: Request, path: str) -> None:
-        self._chosen, self._path = request.cfg.columns, path
-        self._for_names = lru_cache(maxsize=1024)(self._choose)
-        self._usual: Layout | None = None
-        seen = Counter(tuple(row.cells) for row in first if not isinstance(row.cells, BadRow))
-        mappings = [self._chosen, {}] if request.may_have_other_columns else [self._chosen]
-        failures = []
-        for chosen, (names, _) in product(mappings, seen.most_common()):
-            try:
-                self._usual, self._chosen = recognise(names, chosen), chosen
-                return
-            except UnknownShape as error:
-                failures.append(error)
-        if failures:
-            raise DataError(f"{path}: {failures[0]}")
-
-    def of(self, cells: Mapping[str, Any]) -> Layout:
-        return self._for_names(tuple(cells))
-
-    def _choose(self, names: tuple[str, ...]) -> Layout:
-        try:
-            own = recognise(names, self._chosen)
-        except UnknownShape as error:
-            if self._usual is None:
-                raise DataError(f"{self._path}: {error}") from error
-            return self._usual
-        usual = self._usual = self._usual or own
-        only_lacks_keys = set(own.columns.values()) <= set(usual.columns.values())
-        other_kind = (own.shape == "text") != (usual.shape == "text")
-        return usual if only_lacks_keys or other_kind else own

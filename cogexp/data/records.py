@@ -22,7 +22,7 @@ from cogexp.data.tool_lists import read_tool_list
 from cogexp.files import read_json, write_json
 from cogexp.store import Entry, Store, fingerprint
 
-VERSION = 1
+VERSION = 2
 _SCHEMA = pa.schema({"record": pa.binary(), "source": pa.string()})
 
 
@@ -86,6 +86,9 @@ def read_records(path: str, request: Request, store: Store) -> Records:
         "part": [request.split, request.split_is_required, request.subset, cfg.eval_split],
         "columns": [cfg.columns, bool(cfg.columns) and request.may_have_other_columns],
         "tools": cfg.tools and fingerprint(json.dumps(read_tool_list(cfg.tools))),
+        "guessed": dict(request.guessed),
+        "system": cfg.system,
+        "needs_answer": request.needs_answer,
         "encoding": cfg.encoding,
         "skip_bad_rows": cfg.skip_bad_rows,
     }

@@ -20,8 +20,9 @@ class BadRow(DataError):
         super().__init__(cause)
         self.remedy = remedy
 
-    def at(self, place: str) -> DataError:
-        return DataError(f"{place}: {self}. {self.remedy}, or pass data.skip_bad_rows=true.")
+    def at(self, place: str, may_skip: bool = True) -> DataError:
+        skip = ", or pass data.skip_bad_rows=true" if may_skip else ""
+        return DataError(f"{place}: {self}. {self.remedy}{skip}.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,9 @@ class Request:
     split_is_required: bool  # false where a source without splits may be read whole
     subset: str | None = None
     may_have_other_columns: bool = False  # than `data.columns` names for `data.path`
+    needs_answer: bool = True
+    # The roles that a file's values showed. Other files of the same data take them over.
+    guessed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
 

@@ -1,89 +1,172 @@
 """Turning a row of any known shape into a record: plain text, or a chat in OpenAI's shape."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from cogexp.data.chats import check_chat, read_tools, read_turns
-from cogexp.data.columns import Layout, cell, simplify
+from cogexp.data.calls import read_tools
+from cogexp.data.chats import as_turns, check_chat, read_turns
+from cogexp.data.columns import Layout, cell
 from cogexp.data.examples import Record
+from cogexp.data.flags import allows
+from cogexp.data.parts import are_parts, read_parts, text_of
 from cogexp.data.rows import BadRow
-from cogexp.data.values import as_text, is_blank, structured
+from cogexp.data.values import as_text, first_of, is_blank, simplify, structured
 
 
-def to_record(cells: Mapping[str, Any], layout: Layout) -> Record:
-    def optional(role: str) -> Any:
-        value = cell(cells, layout.columns[role]) if role in layout.columns else None
+def to_record(cells: Mapping[str, Any], layout: Layout, needs_answer: bool = True) -> Record:
+    """In preference data the chosen answer ends `messages`, and `rejected` is the other ending."""
+    row = _Cells(cells, layout)
+    if layout.shape == "text":
+        if isinstance(text := row.required("text"), dict | list):
+            raise BadRow(f'"{layout.columns["text"]}" is a list or an object, not text')
+        return {"text": as_text(text)}
+    asked = _chat(row) if layout.shape == "chat" else _question(row)
+    ends_in_an_answer = layout.shape == "chat" and asked[-1]["role"] == "assistant"
+    output = (
+        row.required("output") if needs_answer and layout.shape != "chat" else row.get("output")
+    )
+    messages = asked if output is None or ends_in_an_answer else _answered(asked, output)
+    record = {"messages": _with_system(messages, row.get("system"))}
+    if (rejected := row.get("rejected")) is not None:
+        record |= _pair(record["messages"], rejected)
+    if needs_answer:
+        check_chat(record["messages"])
+    if tools := row.listed("tools", read_tools):
+        record["tools"] = tools
+    return record
+
+
+def is_kept(cells: Mapping[str, Any], layout: Layout) -> bool:
+    """False for a row that says it is not to be trained."""
+    for column in layout.flags:
+        value = cell(cells, column)
+        try:
+            if not is_blank(value) and not allows(column, value):
+                return False
+        except BadRow as error:
+            remedy = f"{error.remedy}, ignore the column with +data.columns.keep=''"
+            raise BadRow(str(error), remedy) from error
+    return True
+
+
+@dataclass(frozen=True)
+class _Cells:
+    cells: Mapping[str, Any]
+    layout: Layout
+
+    def get(self, role: str) -> Any:
+        columns = self.layout.columns
+        value = cell(self.cells, columns[role]) if role in columns else None
         return None if is_blank(value) else value
 
-    def required(role: str) -> Any:
-        if (value := optional(role)) is None:
-            column = layout.columns[role]
-            state = "empty" if column.split(".")[0] in cells or column in cells else "missing"
-            raise BadRow(f'"{column}" is {state}', "Fill it in")
+    def required(self, role: str) -> Any:
+        if (value := self.get(role)) is None:
+            column = self.layout.columns[role]
+            there = column.split(".")[0] in self.cells or column in self.cells
+            raise BadRow(f'"{column}" is {"empty" if there else "missing"}', "Fill it in")
         return value
 
-    def listed(role: str, read: Callable[[Any], list[Record]]) -> list[Record]:
-        if (value := optional(role)) is None:
+    def listed(self, role: str, read: Callable[[Any], list[Record]]) -> list[Record]:
+        if (value := self.get(role)) is None:
             return []
         try:
-            return read(structured(value, layout.columns[role]))
+            return read(structured(value, self.layout.columns[role]))
         except BadRow as error:
             remedy = f"{error.remedy}, ignore the column with +data.columns.{role}=''"
             raise BadRow(str(error), remedy) from error
 
-    if layout.shape == "text":
-        return {"text": as_text(required("text"))}
-    if layout.shape == "chat":
-        name = layout.columns["messages"]
-        messages = read_turns(structured(required("messages"), name), name)
-    else:
-        # Alpaca-style files may ask in `input` alone. A context alone asks nothing.
-        input_can_ask = optional("input") and simplify(layout.columns["input"]) == "input"
-        question = optional("instruction") if input_can_ask else required("instruction")
-        messages = [
-            *listed("history", _history),
-            *_question(question, optional("input")),
-            *_answer(required("output")),
-        ]
-    system = optional("system")
-    if system is not None and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": as_text(system)})
-    check_chat(messages)
-    tools = listed("tools", read_tools)
-    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+def _chat(row: _Cells) -> list[Record]:
+    name, turns = row.layout.columns["messages"], row.required("messages")
+    messages = read_turns(as_turns(turns) or structured(turns, name), name)
+    if not messages:
+        raise BadRow(f'"{name}" holds no turn with any text', "Fill it in")
+    return messages
 
 
-def _is_chat(value: Any) -> bool:
-    """TRL's prompt and completion columns may each hold a list of turns."""
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(
-            isinstance(turn, dict) and "role" in turn and turn.keys() & {"content", "tool_calls"}
-            for turn in value
-        )
-    )
-
-
-def _question(instruction: Any, context: Any) -> list[Record]:
-    if _is_chat(instruction):
+def _question(row: _Cells) -> list[Record]:
+    # Alpaca-style files may ask in `input` alone. A context alone asks nothing.
+    context = row.get("input")
+    input_can_ask = context and simplify(row.layout.columns["input"]) == "input"
+    instruction = row.get("instruction") if input_can_ask else row.required("instruction")
+    history = row.listed("history", _history)
+    if turns := as_turns(instruction):
         if context is not None:
             raise BadRow("the instruction is a chat, so the input has no place", "Merge them")
-        return read_turns(instruction, "instruction")
-    parts = [as_text(part) for part in (instruction, context) if part is not None]
-    return [{"role": "user", "content": "\n\n".join(parts)}]
+        return [*history, *_untrained(read_turns(turns, "instruction"))]
+    parts = [_text(part) for part in (instruction, context) if part is not None]
+    return [*history, {"role": "user", "content": "\n\n".join(parts)}]
+
+
+def _answered(asked: list[Record], output: Any) -> list[Record]:
+    """An answer that is a whole chat repeats the question, or stands in for it."""
+    answer = _answer(output)
+    opens_a_chat = answer[0]["role"] != "assistant" and any(x["role"] == "user" for x in answer)
+    if not opens_a_chat:
+        return [*asked, *answer]
+    system = [x for x in asked[:1] if x["role"] == "system" and answer[0]["role"] != "system"]
+    return [*system, *answer]
 
 
 def _answer(output: Any) -> list[Record]:
-    if _is_chat(output):
-        return read_turns(output, "output")
-    return [{"role": "assistant", "content": as_text(output)}]
+    if are_parts(output):
+        output = {"role": "assistant", "content": output}
+    if turns := as_turns(output):
+        return read_turns(turns, "output") or [{"role": "user", "content": ""}]
+    return [{"role": "assistant", "content": as_text(_first_span(output))}]
+
+
+def _first_span(output: Any) -> Any:
+    """SQuAD lists the answers that are accepted, each with its place in the context."""
+    first = output[0] if isinstance(output, list) and output else output
+    if not (isinstance(first, dict) and first.keys() == {"text", "answer_start"}):
+        return output
+    text = next(iter(first["text"]), None) if isinstance(first["text"], list) else first["text"]
+    if is_blank(text):
+        raise BadRow("the question has no answer", "Fill it in")
+    return text
+
+
+def _pair(messages: list[Record], rejected: Any) -> Record:
+    """What both endings share is the prompt, whose own answers nobody chose."""
+    other = _answer(rejected)
+    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    start = answers[-1] if answers else len(messages)
+    if other[0]["role"] != "assistant":
+        other = _with_system(
+            other, messages[0]["content"] if messages[0]["role"] == "system" else None
+        )
+        same = [
+            a["content"] == b["content"] and a.get("tool_calls") == b.get("tool_calls")
+            for a, b in zip(messages, other, strict=False)
+        ]
+        start = min([*same, False].index(False), start)
+        other = other[start:]
+    return {"messages": [*_untrained(messages[:start]), *messages[start:]], "rejected": other}
+
+
+def _untrained(messages: list[Record]) -> list[Record]:
+    return [x | {"weight": 0} if x["role"] == "assistant" else x for x in messages]
+
+
+def _with_system(messages: list[Record], system: Any) -> list[Record]:
+    if system is None or messages[0]["role"] == "system":
+        return messages
+    if isinstance(system, dict):  # Gemini's is a turn
+        system = first_of(system, "parts", "content") or system
+    text = text_of(read_parts(system))
+    return [{"role": "system", "content": text}, *messages] if text.strip() else messages
+
+
+def _text(value: Any) -> str:
+    return text_of(read_parts(value)) if are_parts(value) else as_text(value)
 
 
 def _history(pairs: Any) -> list[Record]:
     """Earlier turns, as LLaMA-Factory's [question, answer] pairs or as a chat."""
-    if _is_chat(pairs):
-        return read_turns(pairs, "history")
+    if turns := as_turns(pairs):
+        return read_turns(turns, "history")
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         raise BadRow('"history" is not a list of [question, answer] pairs')
     return [

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,15 @@ from cogexp.data.formats import SUFFIXES, read_rows, suffix_of
 from cogexp.data.formats.arrow import rows_of
 from cogexp.data.rows import Request, Row
 from cogexp.data.split_names import of_split
-from cogexp.errors import DataError, first_line
-from cogexp.store import content_hash
+from cogexp.errors import DataError, first_line, hub_reason
+from cogexp.store import ENTRY_FOLDER, content_hash
 
 # Files that describe a folder of data, and the locks that Office leaves beside open files.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)|~\$", re.I)
+
+
+_MARKS_OF_A_RUN = (".hydra", "multirun.yaml", "comparison.json", "mlflow.db", "model.safetensors")
+_OUR_FILES = ("metrics.jsonl", "examples.jsonl", "result.json", "results.csv", "examples.csv")
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,11 @@ def find_sources(path: str, request: Request) -> list[Source]:
         raise DataError(f"{path} is a pipe or a device, which cannot be read twice. Save it first.")
     if re.search(r"[*?\[]", path):
         matches = sorted(map(Path, glob.glob(str(local), recursive=True)))  # noqa: PTH207
-        if files := [match for match in matches if match.is_file()]:
+        if files := [
+            match
+            for match in matches
+            if match.is_file() and not _is_ours(match, _fixed_part(local))
+        ]:
             return [_file(file, file.name, request) for file in files]
         raise DataError(f"No file matches {path}. Check the pattern.")
     if _could_be_hub_id(path):
@@ -76,7 +85,26 @@ def _visible_files(folder: Path) -> list[str]:
         name.as_posix()
         for name in names
         if not any(part.startswith((".", "__MACOSX")) for part in name.parts)
+        if not _is_ours(folder / name, folder)
     )
+
+
+def _is_ours(file: Path, root: Path) -> bool:
+    """Whether a run, a sweep or the store wrote it, as when outputs/ lies among the data."""
+    if file.name in _OUR_FILES and _holds_a_run(file.parent):
+        return True
+    inner = [folder for folder in file.parents if folder != root and folder.is_relative_to(root)]
+    return any(_holds_a_run(folder) or ENTRY_FOLDER.fullmatch(folder.stem) for folder in inner) or (
+        bool(inner) and file.suffix == ".lock" and ENTRY_FOLDER.fullmatch(file.stem) is not None
+    )
+
+
+def _holds_a_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _MARKS_OF_A_RUN)
+
+
+def _fixed_part(pattern: Path) -> Path:
+    return Path(*takewhile(lambda part: not re.search(r"[*?\[]", part), pattern.parts))
 
 
 def _files(folder: Path, names: Sequence[str], request: Request) -> list[Source]:
@@ -152,11 +180,11 @@ def _from_hub(name: str, request: Request) -> Source:
         loaded = datasets.load_dataset(name, request.subset, keep_in_memory=False)
     except Exception as error:  # from the network, the hub, and every reader in the library
         if isinstance(error, ValueError) and re.search("Config name|BuilderConfig", str(error)):
-            choices = " ".join(str(error).splitlines()[:2])[:300]
+            choices = " ".join(str(error).splitlines()[:2])
             raise DataError(f"{name}: choose a subset with data.subset. {choices}") from error
         raise DataError(
             f"{name} is not a file or folder, and the Hugging Face Hub did not provide it "
-            f"({first_line(error)[:120]}). Check the name and the network; for a private data "
+            f"({hub_reason(error)}). Check the name and the network; for a private data "
             "set, run `hf auth login`."
         ) from error
     return _dataset(loaded, name, name, request)

@@ -12,6 +12,8 @@ def reading_lines(path: str, counts: ReadCounts, duplicates: int) -> list[str]:
     facts = [f"{counted(counts.rows, 'row')} read", counted(duplicates, "duplicate")]
     if counts.blank:
         facts.append(f"{counted(counts.blank, 'blank row')} left out")
+    if counts.unwanted:
+        facts.append(f"{counted(counts.unwanted, 'row')} left out as marked not to be trained")
     lines = [f"{path}: {', '.join(facts)}. Shape: {'; '.join(counts.shapes)}."]
     lines += [f"  {note}" for note in counts.notes[:5]]
     if len(counts.notes) > 5:

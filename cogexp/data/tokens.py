@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from cogexp import console
+from cogexp.chat.sandbox import TemplateRefusal
 from cogexp.config.data import DataConfig
 from cogexp.data.encoder import Encoder
 from cogexp.data.examples import Example, Record, Split
@@ -21,11 +22,10 @@ from cogexp.data.reading import Tally
 from cogexp.data.records import Records
 from cogexp.data.rows import BadRow
 from cogexp.data.stored import MappedRows, TableWriter
-from cogexp.data.templates import TemplateRefusal
 from cogexp.files import read_json, write_json
 from cogexp.store import Store, fingerprint
 
-VERSION = 1
+VERSION = 2
 _SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "trained": pa.binary(), "source": pa.string()})
 
 
@@ -37,6 +37,7 @@ class TokenCounts:
     max_id: int = -1
     max_tokens: int = 0
     needed_length: int = 0  # of the longest turn that was cut or dropped
+    shortest_prompt: int = 0
     truncated: Tally = field(default_factory=Tally)
     dropped: Tally = field(default_factory=Tally)
     refused: Tally = field(default_factory=Tally)  # by the chat template
@@ -138,6 +139,7 @@ def _chat_rows(
             counts.refused.add(f"{source}: {error}")
             continue
         counts.needed_length = max(counts.needed_length, chat.needed_length)
+        counts.shortest_prompt = min(counts.shortest_prompt or chat.first_prompt, chat.first_prompt)
         if not chat.rows:
             counts.dropped.add(source)
         elif chat.needed_length:

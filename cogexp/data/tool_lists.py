@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cogexp.data.chats import read_tools
+from cogexp.data.calls import read_tools
 from cogexp.data.examples import Record
 from cogexp.data.rows import BadRow
 from cogexp.data.values import parse_json

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cogexp.chat.probe import ANSWER, ASKED, say
+from cogexp.chat.renderer import Renderer, Tools
+from cogexp.chat.sandbox import TemplateRefusal
 from cogexp.data.examples import Record
-from cogexp.data.templates import Renderer, TemplateRefusal, Tools
 from cogexp.errors import ModelError
-
-_PLACEHOLDER = "zebra_crossing"
-_PLACEHOLDER_TURN = {"role": "assistant", "content": _PLACEHOLDER}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,14 +20,15 @@ class Turn:
     prompt: str  # what the model is given at inference
     answer: str  # what it should then write, up to and including its end-of-turn token
     complete: bool  # false where the template left out some of the turn's text
+    untrained: Sequence[tuple[int, int]] = ()  # stretches of `answer`
 
 
 class TurnFinder:
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
         self._render = Renderer(tokenizer, template_kwargs)
-        chat = [{"role": "user", "content": "Hello"}, _PLACEHOLDER_TURN]
+        chat = [say("user", ASKED), say("assistant", ANSWER)]
         try:
-            _, found, ending = self._render(chat, None, prompt=False).rpartition(_PLACEHOLDER)
+            _, found, ending = self._render(chat, None, prompt=False).rpartition(ANSWER)
         except TemplateRefusal as error:
             raise ModelError(f"With one question and one answer, {error}.") from error
         if not found:
@@ -44,13 +44,18 @@ class TurnFinder:
         # Where the template has no such token, only the end of the text can stop a reply.
         self._missing_end = "" if end else tokenizer.eos_token or ""
 
-    def turns(self, record: Record) -> Iterator[Turn]:
+    def turns(self, record: Record, backwards: bool = False) -> Iterator[Turn]:
         messages, tools = record["messages"], record.get("tools")
-        for index, message in enumerate(messages):
+        for index in range(len(messages))[:: -1 if backwards else 1]:
+            message = messages[index]
             if message["role"] == "assistant" and message.get("weight") != 0:
                 prompt, answer = self._split(messages[:index], message, tools)
                 answer = answer.removesuffix(self._trailer) + self._missing_end
-                yield Turn(prompt, answer, _is_complete(message, answer))
+                if (end := self.end_of_turn or self._missing_end) and answer.endswith(2 * end):
+                    answer = answer.removesuffix(end)  # the data brought its own
+                yield Turn(
+                    prompt, answer, _is_complete(message, answer), _untrained(message, answer)
+                )
 
     def _split(self, before: Sequence[Record], message: Record, tools: Tools) -> tuple[str, str]:
         whole = self._render([*before, message], tools, prompt=False)
@@ -77,8 +82,8 @@ class TurnFinder:
         raise TemplateRefusal("the model's chat template does not write this turn after its prompt")
 
     def _lead_in(self, before: Sequence[Record], tools: Tools) -> str:
-        whole = self._render([*before, _PLACEHOLDER_TURN], tools, prompt=False)
-        return whole.rpartition(_PLACEHOLDER)[0]
+        whole = self._render([*before, say("assistant", ANSWER)], tools, prompt=False)
+        return whole.rpartition(ANSWER)[0]
 
 
 def _thinking_and_content(message: Record) -> tuple[str, str]:
@@ -89,3 +94,21 @@ def _thinking_and_content(message: Record) -> tuple[str, str]:
 
 def _is_complete(message: Record, answer: str) -> bool:
     return all(text.strip() in answer for text in _thinking_and_content(message))
+
+
+def _untrained(message: Record, answer: str) -> list[tuple[int, int]]:
+    if "untrained" not in message:
+        return []
+    content = message["content"]
+    if (found := answer.rfind(content.strip())) < 0:
+        raise TemplateRefusal("the chat template rewrites a turn of which only a part is trained")
+    shift = found - (len(content) - len(content.lstrip()))
+    # An answer that ends in a part that is not trained does not teach where to stop either.
+    ends_untrained = "tool_calls" not in message
+    return [
+        (
+            max(start + shift, 0),
+            len(answer) if end >= len(content) and ends_untrained else end + shift,
+        )
+        for start, end in message["untrained"]
+    ]

@@ -5,7 +5,9 @@ import datetime
 import decimal
 import json
 import math
+import re
 import unicodedata
+from collections.abc import Mapping
 from typing import Any
 
 from cogexp.data.rows import MAX_DEPTH, TOO_DEEP, BadRow
@@ -129,3 +131,13 @@ def json_text(value: Any) -> str:
     if isinstance(value, str | datetime.date | datetime.time | datetime.timedelta):
         return json.dumps(as_text(value), ensure_ascii=False)
     raise BadRow(f"a value is {type(value).__name__}, not text", "Use a column of text")
+
+
+def simplify(name: str) -> str:
+    """A column's name without case, spaces or punctuation: "System Prompt:" is system_prompt."""
+    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", unicodedata.normalize("NFKC", name))
+    return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
+
+
+def first_of(holder: Mapping[str, Any], *keys: str) -> Any:
+    return next((holder[key] for key in keys if holder.get(key) is not None), None)

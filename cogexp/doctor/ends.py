@@ -11,6 +11,7 @@ from cogexp.doctor.patient import REPLY_TOKENS, TEMPLATE, Chat, Patient, is_tag
 from cogexp.doctor.replies import Talk
 from cogexp.doctor.samples import OPENINGS, QUESTIONS
 from cogexp.llama import probe
+from cogexp.llama.metadata import TOKEN_KEYS, impossible_values
 from cogexp.llama.runtime import Sampling
 
 EOS, ADD_BOS, ADD_EOS = (
@@ -19,6 +20,18 @@ EOS, ADD_BOS, ADD_EOS = (
 _END_KEYS = (EOS, "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 _MAJORITY = len(QUESTIONS) // 2 + 1
 _WRITES_BOS = re.compile(r"\{\{-?\s*bos_token\s*-?\}\}|(?<=[\s{])bos_token\s*[+~]")
+
+
+def ids_exist(patient: Patient) -> Finding | None:
+    """llama.cpp puts its own guess in the place of an id that is out of range."""
+    wrong = {key: x for key, x in impossible_values(patient.header).items() if key in TOKEN_KEYS}
+    if not wrong:
+        return None
+    right = _right_end(patient)
+    repair = {key: right for key in wrong if key in _END_KEYS and right is not None}
+    remedy = f"It should be {_named(patient, right)}." if repair else "Export the model again."
+    cause = Cause.WRONG_EOS if wrong.keys() & _END_KEYS else Cause.METADATA_MISMATCH
+    return Finding(cause, f"{'; '.join(wrong.values())}.", remedy, repair=repair)
 
 
 def stops_early(patient: Patient) -> Finding | None:

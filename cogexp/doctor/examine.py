@@ -35,6 +35,7 @@ CHECKS: Sequence[Check] = (
     damage.same_tensors,
     damage.same_predictions,
     output.chats,
+    ends.ids_exist,
     ends.stops_early,
     ends.ends_the_prompt,
     templates.template_renders,

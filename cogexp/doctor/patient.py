@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from gguf import TokenType
 
+from cogexp.chat.sandbox import TemplateError
 from cogexp.data.bundled import RTS_PROMPT
 from cogexp.doctor.findings import Changes, Diagnosis
 from cogexp.doctor.reference import Reference
@@ -21,7 +22,6 @@ from cogexp.llama.failures import TimedOut
 from cogexp.llama.header import Array, Header
 from cogexp.llama.jobs import Reply
 from cogexp.llama.runtime import Runtime, Sampling
-from cogexp.llama.template import TemplateError
 
 T = TypeVar("T")
 
@@ -136,7 +136,7 @@ class Patient:
                 probe.render, template, requests, variables, timeout=_TEMPLATE_SECONDS
             )
         except TemplateError as error:
-            return str(error)
+            return f"T{str(error)[1:]}".removesuffix(".")
         except TimedOut:
             return f"The chat template was stopped after {_TEMPLATE_SECONDS} s"
         except LlamaError as error:

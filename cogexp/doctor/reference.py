@@ -28,7 +28,7 @@ class Reference:
             self._source = locate(self.name)
         except ModelError as error:
             raise ConfigError(f"The reference cannot be found. {error}") from error
-        if not (self._source.folder / "config.json").exists():
+        if not (self._source.base or (self._source.folder / "config.json").exists()):
             raise ConfigError(f"The reference {name} has no config.json. Name a model or a GGUF.")
 
     def __enter__(self) -> Self:
@@ -44,7 +44,7 @@ class Reference:
 
         assert self._source is not None
         try:
-            return load_tokenizer(self._source.folder)
+            return load_tokenizer(self._source.tokenizer_folder)
         except ModelError as error:
             raise ConfigError(f"The reference cannot be used. {error}") from error
 
@@ -53,12 +53,15 @@ class Reference:
         """None for a model that cogexp cannot export: only its tokenizer is compared then."""
         from cogexp.config.quantizing import QuantizingConfig
         from cogexp.export.stage import export
+        from cogexp.models.adapters import with_adapter_merged
         from cogexp.store import Store
 
         assert self._source is not None
         self._folder = TemporaryDirectory(prefix="cogexp-")
-        folder, key, store = self._source.folder, self._source.key, Store(Path(self._folder.name))
+        store = Store(Path(self._folder.name))
         try:
+            source = with_adapter_merged(self._source, store)
+            folder, key = source.folder, source.key
             file = export(folder, key, QuantizingConfig(), store, self.tokenizer, "the reference")
         except ModelError as error:
             raise ConfigError(f"The reference cannot be used. {error}") from error

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cogexp.data.templates import amend_template
+from cogexp.chat.amend import amend_template
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.questions import Asking, Question, pose
 from cogexp.evaluate.suites import features_of

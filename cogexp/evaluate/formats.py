@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from cogexp.chat.probe import ANSWER, ARGUMENTS, ASKED, NAMES, calling, say, tool
 from cogexp.evaluate.calls import ARGUMENT_KEYS, NAME_KEYS, Call, CallFormat, json_values
 from cogexp.evaluate.dialects import DIALECTS
 
@@ -12,19 +13,7 @@ Message = dict[str, Any]
 # Takes messages, tools, and whether to add the generation prompt.
 Render = Callable[[list[Message], list[dict[str, Any]] | None, bool], str]
 
-_NAME, _ARGUMENTS, _ANSWER = "probe_tool", {"probe_key": "probe value"}, "Probe answer"
-PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _NAME,
-        "description": "A probe.",
-        "parameters": {
-            "type": "object",
-            "properties": {"probe_key": {"type": "string", "description": "A probe."}},
-            "required": ["probe_key"],
-        },
-    },
-}
+_NAME = NAMES[0]
 
 
 def written_calls(content: Any) -> tuple[list[Call], CallFormat] | None:
@@ -51,21 +40,17 @@ def template_format(render: Render) -> CallFormat | None:
 
     None unless it is one JSON object with the name and the arguments, or in a known dialect.
     """
-    function = {"name": _NAME, "arguments": _ARGUMENTS}
-    call = {"id": "probe0001", "type": "function", "function": function}
-
-    def rendered(**answer: Any) -> str:
-        messages = [{"role": "user", "content": "Probe"}, {"role": "assistant", **answer}]
-        return render(messages, [PROBE_TOOL], False)
-
-    head, found, tail = rendered(content=_ANSWER).rpartition(_ANSWER)
-    called = rendered(content="", tool_calls=[call])
+    asked = say("user", ASKED)
+    head, found, tail = render([asked, say("assistant", ANSWER)], [tool()], False).rpartition(
+        ANSWER
+    )
+    called = render([asked, calling()], [tool()], False)
     ending = tail.strip()
     if found and called.startswith(head.rstrip()):
         turn = called[len(head.rstrip()) :].rstrip().removesuffix(ending)
         for value, start, end in json_values(turn):
             name_key = next((key for key in value if value[key] == _NAME), None)
-            arguments_key = next((key for key in value if value[key] == _ARGUMENTS), None)
+            arguments_key = next((key for key in value if value[key] == ARGUMENTS), None)
             if name_key and arguments_key and _NAME not in turn[:start]:
                 return _around(turn[:start], turn[end:], name_key, arguments_key)
     return _dialect(called.rstrip().removesuffix(ending))
@@ -77,7 +62,7 @@ def _dialect(called: str) -> CallFormat | None:
         _, found, body = called.rpartition(opening)
         body = body.partition(closing)[0] if closing else body
         with suppress(ValueError):  # it is in another dialect
-            if found and read(body.strip(), {}) == [(_NAME, _ARGUMENTS)]:
+            if found and read(body.strip(), {}) == [(_NAME, ARGUMENTS)]:
                 return CallFormat(opening=opening, closing=closing, dialect=name)
     return None
 

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
-from cogexp.data.chats import read_tools
+from cogexp.data.calls import read_tools
 from cogexp.data.tool_lists import read_tool_list
 from cogexp.errors import DataError, first_line
 from cogexp.libraries import import_extra

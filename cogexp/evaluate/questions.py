@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cogexp.data.templates import Renderer, TemplateRefusal, encode
+from cogexp.chat.renderer import Renderer, encode
+from cogexp.chat.sandbox import TemplateRefusal
 from cogexp.errors import DataError
 from cogexp.evaluate.calls import CallFormat
 from cogexp.evaluate.cases import Case

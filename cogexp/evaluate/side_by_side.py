@@ -13,7 +13,8 @@ from cogexp.evaluate.file_prompts import pose_for_file
 from cogexp.evaluate.measure import TEXT_CONTEXT, Work, measure, trained_context
 from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking
 from cogexp.evaluate.sheet import Sheet, summarize
-from cogexp.llama.header import read_shards, shard_paths
+from cogexp.llama.header import HeaderError, read_shards, shard_paths
+from cogexp.llama.metadata import impossible_values
 from cogexp.llama.runtime import Runtime, Sampling
 from cogexp.llama.weights import weigh
 from cogexp.results import ExampleResult, QuantResult
@@ -98,6 +99,8 @@ def _score_or_fail(
 
 
 def _score(path: Path, predictions: Path | None, is_reference: bool, settings: Settings) -> Scored:
+    if wrong := impossible_values(read_shards(path)[0]):
+        raise HeaderError(path, "; ".join(wrong.values()))
     longest, weights = trained_context(path), weigh(path)
     sheet = _sheet(path, weights.level, settings.context or longest, settings)
     context = settings.context or min(TEXT_CONTEXT, longest)

@@ -4,22 +4,23 @@ import json
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from cogexp import console
+from cogexp.chat.amend import amend_template
+from cogexp.chat.renderer import added_bos
 from cogexp.config.scoring import ScoringConfig
 from cogexp.data.examples import Split, sample_indices
-from cogexp.data.templates import amend_template
-from cogexp.errors import ConfigError
+from cogexp.errors import ConfigError, DataError
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.held_out import add_held_out
 from cogexp.evaluate.measure import TEXT_CONTEXT, Work, measure, trained_context
 from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking, Question, pose
 from cogexp.evaluate.sheet import Sheet, summarize
 from cogexp.evaluate.suites import features_of, load_suite
-from cogexp.evaluate.text import check_text
+from cogexp.evaluate.text import check_text, chunks
 from cogexp.files import read_json, write_json
 from cogexp.llama.files import GgufFile
 from cogexp.llama.runtime import Runtime, llama_backends, llama_version
@@ -46,6 +47,17 @@ def check_scoring(cfg: ScoringConfig) -> None:
         check_text(Path(cfg.text).expanduser())
     if cfg.tools:
         load_suite(cfg.tools, cfg.mcp, cfg.max_examples).warn_of_unlisted_tools("gguf_eval.mcp")
+
+
+def check_text_length(cfg: ScoringConfig, tokenizer: Any, context: int | None) -> None:
+    length = min(TEXT_CONTEXT, context or TEXT_CONTEXT)
+    tokenize = partial(tokenizer.encode, add_special_tokens=False)
+    path = Path(str(cfg.text)).expanduser()
+    if next(chunks(path, tokenize, length, added_bos(tokenizer)), None) is None:
+        raise DataError(
+            f"gguf_eval.text={cfg.text} is shorter than one chunk of {length} tokens. "
+            "Give a longer text."
+        )
 
 
 def scoring_key(held_out: Split, cfg: ScoringConfig) -> str:

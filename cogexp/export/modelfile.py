@@ -12,20 +12,27 @@ from pathlib import Path
 from typing import Any
 
 from cogexp import console
-from cogexp.data.templates import added_bos
-from cogexp.export.chats import Message, end_of_turn, render, say
+from cogexp.chat.probe import (
+    ANSWER,
+    ARGUMENTS,
+    ASKED,
+    ASKED_AGAIN,
+    NAMES,
+    PARAMETERS,
+    PURPOSE,
+    RESULTS,
+    SYSTEM,
+    Message,
+    calling,
+    end_of_turn,
+    render,
+    result,
+    say,
+    tool,
+)
+from cogexp.chat.renderer import added_bos
 from cogexp.files import write_text
 
-_SYSTEM, _ASKED, _ASKED_AGAIN, _ANSWERED = "SYSTEMTEXT", "FIRSTASK", "NEXTASK", "ANSWERTEXT"
-_RESULTS = ("FIRSTRESULT", "NEXTRESULT")
-_NAMES = ("first_tool", "next_tool")
-_PURPOSE = "PURPOSETEXT"
-_PARAMETERS = {
-    "type": "object",
-    "properties": {"at": {"type": "string", "description": "Where."}},
-    "required": ["at"],
-}
-_ARGUMENTS = {"at": "here"}
 _NO_TEMPLATE = "{{ .Prompt }}"
 
 
@@ -59,8 +66,8 @@ class _Layout:
     def template(self) -> str:
         if not self._tokenizer.chat_template:
             return _NO_TEMPLATE
-        chat = [say("user", _ASKED), say("assistant", _ANSWERED), say("user", _ASKED_AGAIN)]
-        _, to_answer, to_user, to_reply = self._around(chat, _ASKED, _ANSWERED, _ASKED_AGAIN)
+        chat = [say("user", ASKED), say("assistant", ANSWER), say("user", ASKED_AGAIN)]
+        _, to_answer, to_user, to_reply = self._around(chat, ASKED, ANSWER, ASKED_AGAIN)
         # The text between two turns, by the kind of each. "reply" is the turn to be generated.
         joints = {
             "user assistant": to_answer,
@@ -81,16 +88,16 @@ class _Layout:
         """All that comes before the user's first words, with a system message or without."""
         plain = self._head([], with_tools)
         try:
-            told = self._head([say("system", _SYSTEM)], with_tools)
+            told = self._head([say("system", SYSTEM)], with_tools)
         except _Unlike:  # the template has no place for one, so it opens the user's turn
             told = plain + "{{ .System }}\n\n"
         return "{{ if .System }}" + told + "{{ else }}" + plain + "{{ end }}"
 
     def _head(self, system: list[Message], with_tools: bool) -> str:
-        tools = [_tool(name) for name in _NAMES] if with_tools else None
-        head = self._around([*system, say("user", _ASKED)], _ASKED, tools=tools)[0]
+        tools = [tool(name) for name in NAMES] if with_tools else None
+        head = self._around([*system, say("user", ASKED)], ASKED, tools=tools)[0]
         head = head.removeprefix(self._bos)
-        if system and head.count(_SYSTEM) != 1:
+        if system and head.count(SYSTEM) != 1:
             raise _Unlike
         if tools is None:
             return _with_system(head)
@@ -98,12 +105,12 @@ class _Layout:
 
     def _calls(self, to_answer: str) -> tuple[str, dict[str, str]]:
         """How an assistant's calls are written, and what joins calls and results to other turns."""
-        arguments = json.dumps(_ARGUMENTS)
-        start = [say("user", _ASKED), _calling(1), _result(0)]
-        marks = (_ASKED, _NAMES[0], arguments, _RESULTS[0])
-        end = [say("assistant", _ANSWERED), say("user", _ASKED_AGAIN)]
+        arguments = json.dumps(ARGUMENTS)
+        start = [say("user", ASKED), calling(1), result(0)]
+        marks = (ASKED, NAMES[0], arguments, RESULTS[0])
+        end = [say("assistant", ANSWER), say("user", ASKED_AGAIN)]
         _, to_call, middle, to_result, result_to_answer, _ = self._around(
-            start + end, *marks, _ANSWERED
+            start + end, *marks, ANSWER
         )
         if not to_call.startswith(to_answer):
             raise _Unlike
@@ -113,10 +120,10 @@ class _Layout:
             "tool reply": self._around(start, *marks)[-1],
         }
         optional = {
-            "calls user": ([*start[:2], end[1]], arguments, _ASKED_AGAIN),
-            "tool user": ([*start, end[1]], _RESULTS[0], _ASKED_AGAIN),
-            "tool tool": ([start[0], _calling(2), _result(0), _result(1)], *_RESULTS),
-            "call call": ([start[0], _calling(2), _result(0), _result(1)], arguments, _NAMES[1]),
+            "calls user": ([*start[:2], end[1]], arguments, ASKED_AGAIN),
+            "tool user": ([*start, end[1]], RESULTS[0], ASKED_AGAIN),
+            "tool tool": ([start[0], calling(2), result(0), result(1)], *RESULTS),
+            "call call": ([start[0], calling(2), result(0), result(1)], arguments, NAMES[1]),
         }
         for kinds, (chat, left, right) in optional.items():
             try:
@@ -138,15 +145,15 @@ class _Layout:
 def _listing(head: str) -> str:
     """An opening that lists the two tools, as one that lists any."""
     for comma, colon in ((", ", ": "), (",", ":")):
-        schema = json.dumps(_PARAMETERS, separators=(comma, colon))
+        schema = json.dumps(PARAMETERS, separators=(comma, colon))
         if schema in head:
             break
     else:  # indented over many lines, so Ollama's own JSON is as near as it gets
-        before, between, after = _cut(head, *(json.dumps(_tool(n), indent=4) for n in _NAMES))
+        before, between, after = _cut(head, *(json.dumps(tool(n), indent=4) for n in NAMES))
         each = _each("$tool", ".Tools", between, "{{ json $tool }}")
         return _with_system(before) + each + _with_system(after)
-    purpose, form = (f'"{_PURPOSE}"', "%q") if f'"{_PURPOSE}"' in head else (_PURPOSE, "%s")
-    marks = [mark for name in _NAMES for mark in (name, purpose, schema)]
+    purpose, form = (f'"{PURPOSE}"', "%q") if f'"{PURPOSE}"' in head else (PURPOSE, "%s")
+    marks = [mark for name in NAMES for mark in (name, purpose, schema)]
     before, to_purpose, to_schema, between, _, _, after = _cut(head, *marks)
     entry = [
         "{{ $tool.Function.Name }}" + _text(to_purpose),
@@ -197,7 +204,7 @@ def _each(item: str, items: str, between: str, body: str) -> str:
 
 
 def _with_system(text: str) -> str:
-    return "{{ .System }}".join(map(_text, text.split(_SYSTEM)))
+    return "{{ .System }}".join(map(_text, text.split(SYSTEM)))
 
 
 def _text(text: str) -> str:
@@ -211,24 +218,3 @@ def _text(text: str) -> str:
 
 def _quoted(text: str) -> str:
     return f'"""{text}"""' if '"' in text or "\n" in text else f'"{text}"'
-
-
-def _tool(name: str) -> dict[str, Any]:
-    function = {"name": name, "description": _PURPOSE, "parameters": _PARAMETERS}
-    return {"type": "function", "function": function}
-
-
-def _calling(count: int) -> Message:
-    calls = [
-        {
-            "id": f"call0000{i}",
-            "type": "function",
-            "function": {"name": name, "arguments": _ARGUMENTS},
-        }
-        for i, name in enumerate(_NAMES[:count])
-    ]
-    return say("assistant", "") | {"tool_calls": calls}
-
-
-def _result(index: int) -> Message:
-    return say("tool", _RESULTS[index]) | {"tool_call_id": f"call0000{index}"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from cogexp.export.chats import ANSWER, TOOLS, Message, render, say
+from cogexp.chat.probe import ANSWER, Message, render, say, tool
 
 AWKWARD = (
     "Hello world",
@@ -56,7 +56,7 @@ def probe_chats(tokenizer: Any) -> list[Chat]:
         ([question], None),
         ([say("system", "Be brief."), question], None),
         ([question, say("assistant", ANSWER), say("user", "Steps:\n\n1. Naïve 你好 😀")], None),
-        ([question], TOOLS),
+        ([question], [tool(purpose="Adds <two> numbers, naïvely & fast.")]),
     ]
     rendered = [(messages, tools, render(tokenizer, messages, tools)) for messages, tools in chats]
     return [Chat(messages, tools, text) for messages, tools, text in rendered if text is not None]

@@ -8,26 +8,27 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cogexp import console
+from cogexp.chat.probe import end_of_turn
 from cogexp.config.quantizing import QuantizingConfig
 from cogexp.errors import ExportError
 from cogexp.export.architectures import start_file
-from cogexp.export.chats import end_of_turn
 from cogexp.export.checkpoint import read_config
 from cogexp.export.converter import Converter
 from cogexp.export.modelfile import write_modelfile
 from cogexp.export.probes import probe_chats
 from cogexp.export.splitting import PREPEND_SCHEME, find_splitting, real_ids
-from cogexp.export.verify import TOLERANCE, verify_logits, verify_tokenizer
+from cogexp.export.verify import TOLERANCE, verify_logits, verify_tokenizer, verify_training
 from cogexp.export.vocabulary import Splitting, Vocabulary, read_vocabulary, tokenizer_spec
 from cogexp.export.writer import write_gguf
 from cogexp.llama.files import GgufFile
 from cogexp.llama.runtime import llama_version
+from cogexp.models.logits import Witness
 from cogexp.models.tokenizer import load_tokenizer
 from cogexp.store import Store, fingerprint
 
 __all__ = ["check_exportable", "export", "write_modelfile"]
 
-VERSION = 1
+VERSION = 2
 
 # A run meets one tokenizer three times: before training, trained and untrained.
 _splittings: dict[str, Splitting] = {}
@@ -60,8 +61,12 @@ def export(
     store: Store,
     tokenizer: Any = None,
     label: str = "",
+    witness: Path | None = None,
 ) -> GgufFile:
-    """The model in the folder `model` as a reference file, with `tokenizer` in place of its own."""
+    """The model in the folder `model` as a reference file, with `tokenizer` in place of its own.
+
+    `witness` holds what the model predicted when its training ended.
+    """
     if tokenizer is None:
         tokenizer = load_tokenizer(model)
     level = cfg.reference
@@ -79,6 +84,8 @@ def export(
             write_gguf(model, config, _vocabulary(tokenizer, config, size), level, path)
         _warn_once(verify_tokenizer(path, tokenizer, size))
         error = verify_logits(path, model, tokenizer, level)
+        if witness:
+            verify_training(path, model, Witness.load(witness), level)
         console.say(
             f"Exported {label} ({console.size(path.stat().st_size)}). Verified in llama.cpp: "
             f"tokens match, logit error {error:.2%} (limit {TOLERANCE[level]:.0%})."

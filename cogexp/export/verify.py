@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch.nn.utils import parametrize
 from transformers import AutoModelForCausalLM
 
 from cogexp import console
-from cogexp.data.templates import PINNED_DATE, added_bos, encode
+from cogexp.chat.probe import end_of_turn
+from cogexp.chat.renderer import added_bos, encode
+from cogexp.chat.sandbox import render_chat
 from cogexp.errors import ModelError, first_line
-from cogexp.export.chats import end_of_turn
 from cogexp.export.checkpoint import Checkpoint
 from cogexp.export.failures import Mismatch
 from cogexp.export.probes import AWKWARD, Chat, probe_chats, probe_texts
@@ -24,10 +23,11 @@ from cogexp.export.splitting import differs_in_space_only, first_difference, rea
 from cogexp.export.writer import DTYPES
 from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
-from cogexp.llama.template import render_chat
+from cogexp.models.logits import Logits, Witness, fp32_logits, logit_error
 
 # Room for rounding: F16 keeps 11 bits of each value, and BF16 keeps 8.
 TOLERANCE = {"F16": 0.02, "BF16": 0.10}
+_ROUNDING_ROOM = 4
 _LOGIT_TOKENS = 128
 _PROSE = (
     "The old harbour town wakes early. By six the boats are out, and the baker on the corner has "
@@ -94,7 +94,6 @@ def _check_prompt(reading: Reading, tokenizer: Any, chat: Chat, ids: list[int]) 
         chat.tools,
         bos_token=reading.bos_text,
         eos_token=reading.eos_text,
-        strftime_now=PINNED_DATE.strftime,
     )
     if prompt != chat.prompt:
         pairs = enumerate(zip(prompt, chat.prompt, strict=False))
@@ -117,12 +116,11 @@ def verify_logits(path: Path, model: Path, tokenizer: Any, level: str) -> float:
     if not np.isfinite(got).all():
         remedy = "If activations overflow F16, gguf_eval.reference=BF16 has room for them."
         raise Mismatch("logits", "some are NaN or infinite", remedy)
-    width = got.shape[1]  # llama.cpp's converter drops the padding of some vocabularies
-    error = logit_error(reference_logits(model, ids)[:, :width], got)
+    error = logit_error(reference_logits(model, ids), got)
     if error <= TOLERANCE[level]:
         return error
     # A model that was trained too hard can magnify rounding, which is no fault of the export.
-    rest = logit_error(reference_logits(model, ids, DTYPES[level])[:, :width], got)
+    rest = logit_error(reference_logits(model, ids, DTYPES[level]), got)
     if not rest <= TOLERANCE[level]:
         evidence = f"they are off by {error:.1%} of their spread; {TOLERANCE[level]:.0%} is allowed"
         raise Mismatch("logits", evidence, _OTHER_WAYS)
@@ -133,28 +131,30 @@ def verify_logits(path: Path, model: Path, tokenizer: Any, level: str) -> float:
     return rest
 
 
-def logit_error(wanted: NDArray[np.float32], got: NDArray[np.float32]) -> float:
-    """RMS error over RMS spread, with each position's mean removed, since softmax ignores it."""
-    error = (got - wanted).var(axis=1).mean(dtype=np.float64)
-    return float(np.sqrt(error / max(wanted.var(axis=1).mean(dtype=np.float64), 1e-12)))
-
-
-class _AsFloat32(torch.nn.Module):
-    def __init__(self, through: torch.dtype) -> None:
-        super().__init__()
-        self.through = through
-
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(self.through).float()
+def verify_training(path: Path, model: Path, witness: Witness, level: str) -> None:
+    """Hold the file to the model as training left it. Saving and merging lie in between."""
+    got = run_in_child(read_logits, path, witness.ids, doing="verifying the logits")
+    if (error := logit_error(witness.logits, got)) <= TOLERANCE[level]:
+        return
+    if witness.frozen == "nf4":
+        console.warn(
+            "the adapter is merged into the original weights, not the 4-bit ones that it was "
+            f"trained over, which moves the logits by {error:.1%}. The scores are the file's own."
+        )
+        return
+    # Rounding explains as much as it is measured to move this very model.
+    coarsest = torch.bfloat16 if witness.frozen == "bf16" else DTYPES[level]
+    exact, rounded = (reference_logits(model, witness.ids, x) for x in (torch.float32, coarsest))
+    if not error <= TOLERANCE[level] + _ROUNDING_ROOM * logit_error(exact, rounded):
+        evidence = f"they are off by {error:.1%} from those that training ended with"
+        remedy = "The file is not used: saving, or merging the adapter, changed the model."
+        raise Mismatch("logits", evidence, remedy)
 
 
 def reference_logits(
     folder: Path, ids: list[int], rounded_to: torch.dtype = torch.float32
-) -> NDArray[np.float32]:
-    """transformers' logits in fp32. Weights stay in their mapped file, and widen on each use.
-
-    `rounded_to` is a type that the matrices pass through, as they do in a file.
-    """
+) -> Logits:
+    """transformers' logits in fp32. The weights stay in their mapped file."""
     dtype = Checkpoint(folder).dtype
     try:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
@@ -162,12 +162,4 @@ def reference_logits(
         raise ModelError(
             f"{folder}: transformers cannot load the model to verify it: {first_line(error)}"
         ) from error
-    for path, module in list(model.named_modules()):
-        for name, weight in list(module.named_parameters(recurse=False)):
-            rounded = weight.dim() > 1 and not path.endswith(".wpe")  # positions stay in F32
-            widen = _AsFloat32(rounded_to if rounded else torch.float32)
-            parametrize.register_parametrization(module, name, widen, unsafe=True)
-        if hasattr(module, "scalar_embed_scale"):  # Gemma rounds it to the weights' type
-            module.embed_scale = torch.tensor(module.scalar_embed_scale)
-    with torch.no_grad():
-        return model(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+    return fp32_logits(model, ids, rounded_to)

@@ -11,8 +11,8 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
-from cogexp.data.templates import added_bos
-from cogexp.export.chats import end_of_turn
+from cogexp.chat.probe import end_of_turn
+from cogexp.chat.renderer import added_bos
 from cogexp.export.failures import Unsupported
 
 SPACE = "▁"  # SentencePiece's sign for a space

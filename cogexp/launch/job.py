@@ -17,6 +17,7 @@ from cogexp import console
 from cogexp.config.experiment import Config, parse
 from cogexp.errors import CogexpError, ConfigError, disk_trouble, first_line
 from cogexp.files import write_text
+from cogexp.launch.folders import clear_run, inputs_of
 from cogexp.launch.hint import tuning_hint
 from cogexp.launch.naming import LAUNCH_VARIABLE, job_name, sweep_name
 from cogexp.libraries import quieten
@@ -43,7 +44,8 @@ def run_job(config: DictConfig) -> float:
     if under_torchrun and int(os.environ["RANK"]) > 0:
         _assist(read_config(config)[0], folder)
         return math.nan
-    (folder / RESULT_FILE).unlink(missing_ok=True)  # an earlier run's, where a folder is reused
+    if in_sweep:  # the folder may hold a single run, or this job before it was queued again
+        clear_run(folder, inputs_of(config), keep=".hydra")
     result = RunResult()
     try:
         _run(*read_config(config), folder, result, hydra if in_sweep else None)
@@ -88,8 +90,11 @@ def _run(
     if sweep:
         console.drop_repeats()
         console.say(f"\nJob {sweep.job.num}: {name}")
-    with open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger:
-        pipeline = Pipeline(cfg, _store(cfg), folder, logger, result)
+    with (
+        _store(cfg) as store,
+        open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger,
+    ):
+        pipeline = Pipeline(cfg, store, folder, logger, result)
 
         def conclude(hint: str | None = None) -> str:
             write_examples(folder, pipeline.examples)
@@ -103,7 +108,7 @@ def _run(
             result.status, result.error = "failed", str(error)
             conclude()
             raise
-        closing = conclude(tuning_hint(cfg.gguf_eval, result, sys.argv[1:]))
+        closing = conclude(None if sweep else tuning_hint(cfg.gguf_eval, result, sys.argv[1:]))
         if sweep:
             reused = result.train and result.train.reused
             console.say("Done, with its training reused." if reused else "Done.", again=True)
@@ -118,7 +123,8 @@ def _assist(cfg: Config, folder: Path) -> None:
     from cogexp.pipeline import read_inputs
     from cogexp.training.stage import assist
 
-    assist(cfg, *read_inputs(cfg, _store(cfg)), folder)
+    with _store(cfg) as store:
+        assist(cfg, *read_inputs(cfg, store), folder)
 
 
 def _store(cfg: Config) -> Store:

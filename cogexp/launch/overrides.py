@@ -1,6 +1,9 @@
 """Making Hydra's command line forgiving, and its complaints short."""
 
+import os
 import re
+import shlex
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,24 +11,61 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 
-from cogexp.config.experiment import defaults
+from cogexp.config.experiment import Config, defaults
 from cogexp.config.optimizer import SHIPPED_ARGUMENTS
 from cogexp.errors import ConfigError, suggest
 
+_PLAIN_NUMBER = re.compile(r"[-+]?(inf|nan|true|false|[\d_.]*\d[\d_.]*(e[-+]?\d+)?)", re.I)
+
 
 def quoted(argument: str) -> str:
-    """Quote a value that Hydra's grammar refuses as it is, such as a path with an accent."""
+    """Quote a value that Hydra's grammar would refuse or change, such as a path with an accent."""
     key, equals, value = argument.partition("=")
-    if not equals or key.startswith("-") or value[:1] in ("'", '"', "[", "{"):
+    if not equals or key.startswith("-") or value[:1] in ("'", '"'):
+        return argument
+    parts = value.split(",")
+    if _takes_text(key.lstrip("+")):
+        _refuse_split_text(key, value)
+        if any(_PLAIN_NUMBER.fullmatch(part) for part in parts):  # 2024_01 would become 202401
+            return f"{key}={','.join(map(_in_quotes, parts))}"
+    if value[:1] in ("[", "{"):
         return argument
     try:
         # Without quotes, "data (1).csv" would be read as a call of the function "data".
         OverridesParser.create().parse_overrides([argument])
     except (OverrideParseException, HydraException):
         if not re.fullmatch(r"[a-z_]+\(.*\)", value):
-            parts = (QuotedString(part, Quote.single).with_quotes() for part in value.split(","))
-            return f"{key}={','.join(parts)}"
+            return f"{key}={','.join(map(_in_quotes, parts))}"
     return argument
+
+
+def _in_quotes(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _takes_text(key: str) -> bool:
+    if key in ("hydra.run.dir", "hydra.sweep.dir") or key.startswith("data.columns."):
+        return True
+    kind: Any = Config
+    for name in key.split("."):
+        kind = (
+            {item.name: item.type for item in fields(kind)}.get(name)
+            if is_dataclass(kind)
+            else None
+        )
+    return kind in (str, str | None)
+
+
+def _refuse_split_text(key: str, value: str) -> None:
+    """To Hydra a comma parts a sweep's values, and a bracket opens a list."""
+    is_call = re.fullmatch(r"[a-z_]+\(.*\)|.*\$\{.*", value)
+    is_one = (", " in value and not is_call) or ("," in value and os.path.exists(value))  # noqa: PTH110
+    if is_one or value[:1] in ("[", "{"):
+        word = f"{key}={_in_quotes(value)}"
+        typed = shlex.quote(word) if re.search(r'["$`!\\]', word) else f'"{word}"'
+        raise ConfigError(
+            f"Hydra reads {key}={value} as several values. For one, quote it twice: {typed}"
+        )
 
 
 def refuse_shadowed(built_in: Path, own: Path) -> None:

@@ -1,9 +1,13 @@
 """The end of a multirun: one table and one pick over all its jobs."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
@@ -11,7 +15,8 @@ from cogexp.config.experiment import parse
 from cogexp.config.logger import LoggerConfig
 from cogexp.config.pick import PickConfig
 from cogexp.errors import CogexpError
-from cogexp.launch.naming import sweep_name
+from cogexp.launch.folders import INPUT_KEYS, clear_run, clear_sweep, inputs_of, jobs_of
+from cogexp.launch.naming import LAUNCH_VARIABLE, sweep_name
 from cogexp.loggers import open_logger
 from cogexp.results import RESULT_FILE, read_result
 
@@ -23,9 +28,11 @@ class Sweep:
 
     def finish(self) -> None:
         """Print the summary. Raises if any job did not finish well."""
+        from cogexp.report.runs import in_counting_order
         from cogexp.report.summary import summarize
 
-        jobs = [path.parent for path in self.folder.rglob(".hydra")]
+        jobs = jobs_of(self.folder, self.config.hydra.job.env_set[LAUNCH_VARIABLE])
+        jobs.sort(key=in_counting_order)
         if not jobs:
             return
         pick = parse(self._values("pick"), PickConfig, "pick")
@@ -33,7 +40,7 @@ class Sweep:
         group = cfg.group or sweep_name(self.folder)
         values = {"pick": self._values("pick")}
         with open_logger(cfg, self.folder, values, "summary", group, "summary") as logger:
-            print(f"\n{summarize([self.folder], self.folder, pick, logger)}", flush=True)
+            print(f"\n{summarize(jobs, self.folder, pick, logger)}", flush=True)
         failed = sum(not _is_ok(job) for job in jobs)
         if failed:
             raise CogexpError(f"{failed} of {len(jobs)} jobs failed. The table gives each cause.")
@@ -43,7 +50,7 @@ class Sweep:
 
 
 class NoteSweep(Callback):
-    """Tells the entry point where the sweep is.
+    """Clears a folder before Hydra writes into it, and tells the entry point where a sweep is.
 
     The summary cannot be made in `on_multirun_end`: Hydra skips that hook when a launcher fails,
     and turns its errors into warnings.
@@ -51,8 +58,38 @@ class NoteSweep(Callback):
 
     started: ClassVar[list[Sweep]] = []
 
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with _ending_on_error():
+            if int(os.environ.get("RANK", 0)) == 0:
+                clear_run(Path(config.hydra.run.dir), inputs_of(config))
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            from cogexp.training import processes
+
+            processes.from_first(None)  # the others write there only once it is clear
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        with _ending_on_error():
+            clear_sweep(Path(config.hydra.sweep.dir), [*inputs_of(config), *_swept_inputs(config)])
         self.started.append(Sweep(Path(config.hydra.sweep.dir).absolute(), config))
+
+
+class Refusal(BaseException):
+    """Carries an error out of a callback. Hydra would turn an `Exception` into a warning."""
+
+
+@contextmanager
+def _ending_on_error() -> Iterator[None]:
+    try:
+        yield
+    except (CogexpError, OSError) as error:
+        raise Refusal from error
+
+
+def _swept_inputs(config: DictConfig) -> Iterator[tuple[str, Any]]:
+    for override in OverridesParser.create().parse_overrides(list(config.hydra.overrides.task)):
+        if override.key_or_group in INPUT_KEYS and override.is_choice_sweep():
+            for value in override.sweep_iterator():
+                yield override.key_or_group, getattr(value, "text", value)
 
 
 def _is_ok(job: Path) -> bool:

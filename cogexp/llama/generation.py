@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from cogexp.errors import LlamaError
-from cogexp.llama.jobs import Job, Reply, common_length, prefix_groups
+from cogexp.llama.jobs import Job, Reply, prefix_groups
 from cogexp.llama.model import Entry, Logits, Model
 from cogexp.llama.runtime import Sampling
 from cogexp.llama.sampling import Sampler
+from cogexp.sequences import common_length
 
 # Takes a job's index, a scored position, and the logits that predict the token there.
 OnLogits = Callable[[int, int, Logits], None]

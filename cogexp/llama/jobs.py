@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from cogexp.sequences import common_length
+
 # A group's last replies are decoded in thin batches, so a prefix must save more than that costs.
 _TOKENS_WORTH_A_GROUP = 768
 
@@ -67,8 +69,3 @@ def prefix_groups(jobs: Sequence[Job]) -> Iterator[tuple[int, list[int]]]:
 def _shared_by(starts: list[list[int]], group: list[int]) -> int:
     members = [starts[index] for index in group]
     return common_length(min(members), max(members))
-
-
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))

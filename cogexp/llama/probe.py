@@ -177,7 +177,7 @@ def render(
 
     import psutil
 
-    from cogexp.llama.template import TemplateError, render_chat
+    from cogexp.chat.sandbox import TemplateError, render_chat
 
     # The sandbox would let one expression fill the memory.
     limit = psutil.Process().memory_info().vms + _TEMPLATE_BYTES

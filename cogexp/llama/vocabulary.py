@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from cogexp.chat.sandbox import TemplateError, render_chat
 from cogexp.llama.failures import LoadError
 from cogexp.llama.library import lib, new_error
-from cogexp.llama.template import TemplateError, render_chat
 
 Overrides = Mapping[str, str | int | float | bool]
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from cogexp import console
 from cogexp.config.logger import LoggerConfig
 from cogexp.libraries import import_extra
 from cogexp.loggers.backend import RunInfo, flatten
@@ -47,6 +48,7 @@ class MlflowBackend:
     def __init__(self, cfg: LoggerConfig, run: RunInfo) -> None:
         self._mlflow = import_mlflow()
         self._pending: list[Any] = []
+        self._tables: dict[str, None] = {}
         self._sent_at = time.monotonic()
         self._uri = cfg.tracking_uri or os.environ.get("MLFLOW_TRACKING_URI")
         if self._uri:
@@ -72,6 +74,11 @@ class MlflowBackend:
     def _connect(self, experiment: str, artifacts: str | None) -> None:
         self._client = self._mlflow.MlflowClient(tracking_uri=self._uri)
         found = self._client.get_experiment_by_name(experiment)
+        if found is not None and found.lifecycle_stage == "deleted":
+            # Its name stays taken, and restoring it would bring back the runs that were deleted.
+            console.say(f"MLflow's experiment {experiment} is deleted: using {experiment}-new.")
+            self._connect(f"{experiment}-new", artifacts)
+            return
         if found is None:
             try:
                 self._experiment = self._client.create_experiment(experiment, artifacts)
@@ -108,6 +115,9 @@ class MlflowBackend:
         # The shape that MLflow's pages show as a table. `log_table` would append, not replace.
         text = json.dumps({"columns": list(columns), "data": list(rows)}, default=str)
         self._client.log_text(self._id, text, f"{_key(name)}.json")
+        self._tables[f"{_key(name)}.json"] = None
+        listed = json.dumps([{"path": path, "type": "table"} for path in self._tables])
+        self._client.set_tag(self._id, "mlflow.loggedArtifacts", listed)  # where its pages look
 
     def html(self, name: str, html: str, step: int | None) -> None:
         suffix = "" if step is None else f"/step-{step:06d}"

@@ -13,6 +13,7 @@ from cogexp.config import targets
 from cogexp.config.model import ModelConfig
 from cogexp.errors import ModelError, first_line
 from cogexp.libraries import import_extra
+from cogexp.models.adapters import with_adapter_merged
 from cogexp.models.source import ModelSource, locate
 from cogexp.models.tokenizer import load_tokenizer, train_tokenizer
 from cogexp.store import Store
@@ -67,6 +68,11 @@ class Blueprint:
             raise ModelError(
                 f"Model {self.cfg.name or 'model.config'}: no usable config: {first_line(error)}"
             ) from error
+
+    def longest_input(self) -> int | None:
+        """In tokens. None where the config does not say."""
+        config = self.transformers_config()
+        return config and getattr(config.get_text_config(), "max_position_embeddings", None)
 
     def build(self, dtype: torch.dtype = torch.float32, quantized_on: Any = None) -> nn.Module:
         """`quantized_on` is the device that takes the weights in 4 bits, for QLoRA."""
@@ -135,6 +141,8 @@ def plan_model(
 ) -> Blueprint:
     """Fetch the model's files and get its tokenizer. `texts` gives a new one's text, and a key."""
     source = locate(cfg.name, cfg.revision, weights=cfg.is_pretrained) if cfg.name else None
+    if source and cfg.is_pretrained:
+        source = with_adapter_merged(source, store)
     if size := cfg.new_tokenizer_size:
         lines, key = texts()
         folder = store.get(
@@ -144,8 +152,8 @@ def plan_model(
             "the tokenizer",
         ).path
     elif cfg.tokenizer:
-        folder = locate(cfg.tokenizer, weights=False).folder
+        folder = locate(cfg.tokenizer, weights=False).tokenizer_folder
     else:
         assert source is not None  # the config is refused otherwise
-        folder = source.folder
+        folder = source.tokenizer_folder
     return Blueprint(cfg, source, load_tokenizer(folder), seed)

@@ -1,5 +1,7 @@
 """LoRA adapters, through peft."""
 
+import warnings
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,19 +9,31 @@ import torch
 
 from cogexp.config.model import ModelConfig
 from cogexp.errors import ModelError, first_line
+from cogexp.models.logits import fp32_logits, logit_error
+
+_FAINT, _ALIKE = 0.1, 0.99
+_MERGE_TOLERANCE = 0.01
 
 
-def add_adapter(model: Any, cfg: ModelConfig) -> Any:
-    """Freeze the model and add an adapter, which peft keeps in fp32."""
+def add_adapter(model: Any, cfg: ModelConfig, new_tokens: Sequence[int] = ()) -> Any:
+    """Freeze the model and add an adapter, which peft keeps in fp32.
+
+    The rows of `new_tokens` in the embedding and the head are trained too.
+    """
     from peft import LoraConfig, get_peft_model
 
     if not hasattr(model, "get_output_embeddings"):
         raise ModelError("LoRA needs a transformers model. Pass model.lora_rank=0.")
     options: dict[str, Any] = {}
-    if cfg.lora_embeddings or cfg.resize_embeddings:  # new tokens' rows must be learnt
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        options["modules_to_save"] = [name for name, part in model.named_modules() if part in ends]
-        options["ensure_weight_tying"] = ends[0].weight is ends[1].weight
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for end in ends for name, part in model.named_modules() if part is end]
+    tied = ends[0].weight is ends[1].weight
+    # peft has no way to train single rows of a layer that has an adapter.
+    adapts_an_end = any(name.endswith(tuple(cfg.lora_targets)) for name in names)
+    if cfg.trains_embeddings or (new_tokens and adapts_an_end):
+        options |= {"modules_to_save": names, "ensure_weight_tying": tied}
+    elif new_tokens:
+        options["trainable_token_indices"] = {x: list(new_tokens) for x in names[: 2 - tied]}
     config = LoraConfig(
         r=cfg.lora_rank,
         lora_alpha=cfg.lora_alpha or 2 * cfg.lora_rank,
@@ -37,13 +51,60 @@ def add_adapter(model: Any, cfg: ModelConfig) -> Any:
     return adapted
 
 
+def untrained_tokens(model: Any, tokens: Collection[int]) -> list[int]:
+    """Those of `tokens` that the model never learnt, as a base model's turn markers may be.
+
+    Such a row is next to zero, or the same as that of another token that never came up.
+    """
+    found = set()
+    ids = torch.tensor(sorted(tokens), dtype=torch.long)
+    for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+        weight = end.weight.detach()
+        norms = torch.linalg.vector_norm(weight, dim=1).float().cpu()
+        products = (weight[ids] @ weight.mT).float().cpu()
+        alike = products > _ALIKE * norms[ids, None] * norms
+        found |= set(ids[(norms[ids] < _FAINT * norms.median()) | (alike.sum(1) > 1)].tolist())
+    return sorted(found)
+
+
 def merge_adapter(base: Any, adapter: Path) -> Any:
     """`base` with the adapter added in. Give it in fp32, or small updates are rounded away."""
     from peft import PeftModel
 
-    merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+    ids = list(range(2, 18))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about tied weights, which are seen to below
+            warnings.filterwarnings("error", ".*missing adapter keys")
+            adapted = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+            before = fp32_logits(adapted, ids)
+            _untie(adapted)
+            merged = adapted.merge_and_unload()
+    except (ValueError, RuntimeError, OSError, TypeError, AttributeError, UserWarning) as error:
+        raise ModelError(
+            f"The adapter in {adapter} cannot be merged into its base: {first_line(error)[:300]} "
+            "Check base_model_name_or_path in its adapter_config.json."
+        ) from error
     embedding, head = merged.get_input_embeddings(), merged.get_output_embeddings()
-    if head is not None and not torch.equal(embedding.weight, head.weight):
+    if not torch.equal(embedding.weight, head.weight):
         # Marked as tied, a trained head would be replaced by the embedding on the next load.
         merged.config.tie_word_embeddings = False
+    elif merged.config.tie_word_embeddings:
+        head.weight = embedding.weight
+    if not (moved := logit_error(before, fp32_logits(merged, ids))) <= _MERGE_TOLERANCE:
+        raise ModelError(
+            f"Merging the adapter in {adapter} moves the logits by {moved:.1%}, so the result "
+            "would be another model. Train it with other model.lora_targets."
+        )
     return merged
+
+
+def _untie(adapted: Any) -> None:
+    """An update that is merged into a tied head must not reach the embedding, nor the reverse."""
+    seen = set()
+    for module in adapted.modules():
+        weight = module._parameters.get("weight")
+        if weight is not None and weight.data_ptr() in seen:
+            module.weight = torch.nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        elif weight is not None:
+            seen.add(weight.data_ptr())

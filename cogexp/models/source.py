@@ -1,121 +1,85 @@
-"""Finding a model's files: a folder as it is, or a hub id through the download cache."""
+"""Finding a model's files: a folder, a run's model, a hub id, or an adapter and its base."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
 
-from tqdm import tqdm
-
-from cogexp.errors import ModelError, disk_trouble, first_line
+from cogexp.errors import ModelError, first_line
+from cogexp.files import read_json
+from cogexp.models.download import ADAPTER_CONFIG, WEIGHTS, download
+from cogexp.results import RESULT_FILE
 from cogexp.store import content_hash, fingerprint
 
-_SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"]
-_TEMPLATES = "additional_chat_templates/*.jinja"
-_SECONDS_TO_ANSWER = 10
+_SMALL_FILES = (
+    *("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"),
+    "additional_chat_templates/*.jinja",
+)
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_DEEPEST_ADAPTER = 4
 
 
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
     key: str  # changes whenever the files do
+    base: "ModelSource | None" = None  # where `folder` holds an adapter: what it is added to
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        has_own = any((self.folder / name).exists() for name in _TOKENIZERS)
+        return self.folder if has_own or self.base is None else self.base.tokenizer_folder
 
 
-class _DownloadBar(tqdm):
-    """Of the Hub client's three bars, only the one for bytes written, and only if it takes time."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        hidden = not str(options.get("desc")).startswith("Reconstruct")
-        ours: dict[str, Any] = {
-            "desc": "Downloading the model",
-            "delay": 2,
-            "leave": False,
-            "disable": hidden or None,
-        }
-        super().__init__(*args, **options | ours)
-
-    def refresh(self, *args: Any, **options: Any) -> None:
-        if self.n:
-            super().refresh(*args, **options)
-
-
-def locate(name: str, revision: str | None = None, weights: bool = True) -> ModelSource:
+def locate(
+    name: str, revision: str | None = None, weights: bool = True, depth: int = 0
+) -> ModelSource:
     """The folder of a model. With `weights=False`, only its config and tokenizer are fetched."""
     folder = Path(name).expanduser()
-    if folder.is_dir():
-        key = fingerprint({path.name: content_hash(path) for path in _files(folder, weights)})
-        return ModelSource(folder.absolute(), key)
     if folder.is_file():
         raise ModelError(
             f"{name} is a file. Name the folder with config.json and the weights, or a hub id."
         )
-    folder = _download(name, revision, weights)
+    local = folder.is_dir()
+    folder = _model_in(folder).absolute() if local else download(name, revision, weights)
     # Not the commit, which an edit to the README changes too. A link's target is named by content.
     digests = {
-        path.name: path.readlink().name if path.is_symlink() else content_hash(path)
-        for path in _files(folder, weights)
+        path.name: path.readlink().name if path.is_symlink() and not local else content_hash(path)
+        for pattern in (*_SMALL_FILES, *(["*.safetensors", "*.bin"] if weights else []))
+        for path in folder.glob(pattern)
+        if path.is_file()
     }
-    return ModelSource(folder, fingerprint(digests))
+    own = ModelSource(folder, fingerprint(digests))
+    if not (folder / ADAPTER_CONFIG).exists():
+        return own
+    whole = (folder / "config.json").exists() and any((folder / x).exists() for x in WEIGHTS)
+    base = own if whole else _base_of(name, folder, weights, depth)
+    return ModelSource(folder, fingerprint([own.key, base.key]), base)
 
 
-def _files(folder: Path, weights: bool) -> list[Path]:
-    patterns = [*_SMALL_FILES, _TEMPLATES, *(["*.safetensors", "*.bin"] if weights else [])]
-    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
-
-
-def _silence(name: str, revision: str | None) -> Exception | None:
-    """Why the Hub gives no answer, if it gives none. A download would wait for one for ever."""
-    from huggingface_hub import errors, model_info
-
-    try:
-        model_info(name, revision=revision, timeout=_SECONDS_TO_ANSWER)
-    except (errors.HfHubHTTPError, errors.HFValidationError):
-        return None  # the download then gives the same refusal, unless the cache can serve
-    except Exception as error:  # the HTTP library's errors, which the client passes on
-        return error
-    return None
-
-
-@cache  # a sweep's jobs ask once
-def _download(name: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
-    silence = _silence(name, revision)
-
-    # Other subfolders and `consolidated` files hold the same weights in other formats.
-    def fetch(patterns: list[str], ignored: Sequence[str] = ("*/*", "consolidated*")) -> Path:
-        return Path(
-            snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=patterns,
-                ignore_patterns=list(ignored),
-                local_files_only=silence is not None,
-                tqdm_class=_DownloadBar,
-            )
-        )
-
-    try:
-        folder = fetch([*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES)
-        if weights and not any(folder.glob("*.safetensors")):
-            fetch(["pytorch_model*.bin"])
-        fetch([_TEMPLATES], ignored=[])
+def _model_in(folder: Path) -> Path:
+    """A run folder stands for its model."""
+    if any((folder / name).exists() for name in ("config.json", ADAPTER_CONFIG, *_TOKENIZERS)):
         return folder
-    except errors.HFValidationError as error:
-        raise ModelError(f"Model {name}: no such folder. Check the path.") from error
-    except errors.GatedRepoError as error:
+    if (folder / "model").is_dir():
+        return folder / "model"
+    if models := sorted(folder.glob("*/model")):
+        raise ModelError(f"{folder} holds several runs. Name one, such as {models[0].parent}.")
+    if (folder / RESULT_FILE).exists():
+        raise ModelError(f"The run in {folder} saved no model. Its {RESULT_FILE} says why.")
+    return folder
+
+
+def _base_of(name: str, folder: Path, weights: bool, depth: int) -> ModelSource:
+    remedy = f"Set base_model_name_or_path in {folder / ADAPTER_CONFIG} to its base model"
+    try:
+        config = read_json(folder / ADAPTER_CONFIG)
+        base, revision = config["base_model_name_or_path"], config.get("revision")
+    except (ValueError, KeyError, TypeError) as error:
+        raise ModelError(f"{name} is a damaged adapter ({first_line(error)}). {remedy}.") from error
+    if not base or depth >= _DEEPEST_ADAPTER:
+        raise ModelError(f"{name} is an adapter that names no base model. {remedy}.")
+    try:
+        return locate(str(base), revision, weights, depth + 1)
+    except ModelError as error:
         raise ModelError(
-            f"Model {name} is gated. Accept its terms at https://huggingface.co/{name}, "
-            "then run `hf auth login`."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise ModelError(f"Model {name} has no revision {revision}.") from error
-    except Exception as error:  # the client's own, and the HTTP library's
-        if disk_trouble(error):
-            raise
-        raise ModelError(
-            f"Model {name} is not a folder, and the Hugging Face Hub did not provide it "
-            f"({first_line(silence or error.__cause__ or error)[:80]}). Check the name and the "
-            "network; for a private model, run `hf auth login`."
+            f"{name} is an adapter whose base is missing. {error} {remedy}."
         ) from error

@@ -13,10 +13,11 @@ from cogexp.errors import ConfigError
 from cogexp.export.architectures import ARCHITECTURES
 from cogexp.llama.child import run_in_child
 from cogexp.llama.files import GgufFile
+from cogexp.llama.header import read_header
 from cogexp.llama.quantizer import quantize_file
 from cogexp.llama.runtime import llama_version
 from cogexp.quantize.imatrix import IMATRIX_FILE, importance_matrix, read_imatrix
-from cogexp.quantize.tuned.sizing import nearest_level
+from cogexp.quantize.tuned.sizing import nearest_level, smallest_types, spare_bytes
 from cogexp.quantize.tuned.study import Study
 from cogexp.store import Store
 
@@ -105,6 +106,12 @@ def check_tunable(model_config: Any) -> None:
             f"A {model_config.model_type} model cannot be tuned, only {', '.join(ARCHITECTURES)}. "
             "Pass gguf_eval.method=imatrix, and leave gguf_eval.target_mb out."
         )
+
+
+def check_size(reference: GgufFile, target_mb: float) -> None:
+    """Training changes no shape, so the untrained model shows whether a size can be met."""
+    header = read_header(reference.path)
+    spare_bytes(smallest_types(header), header, int(target_mb * 1e6))
 
 
 def quantize(

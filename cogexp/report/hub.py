@@ -6,7 +6,7 @@ from typing import Any
 
 from cogexp import console
 from cogexp.config.hub import HubConfig
-from cogexp.errors import CogexpError, ConfigError, first_line
+from cogexp.errors import CogexpError, ConfigError, hub_reason
 from cogexp.report.model_card import model_card
 from cogexp.report.runs import Run, load_run
 from cogexp.store import ENTRY_FILE
@@ -27,7 +27,7 @@ def check_hub(cfg: HubConfig) -> None:
         raise
     except Exception as error:  # the HTTP library's errors, which the client passes on
         console.warn(
-            f"The Hub could not check the token, so the push may fail: {first_line(error)}"
+            f"The Hub could not check the token, so the push may fail: {hub_reason(error)}."
         )
 
 
@@ -87,8 +87,8 @@ def _push(files: Mapping[str, Path], cfg: HubConfig, run: Run | None, folder: Pa
         raise
     except Exception as error:
         raise CogexpError(
-            f"The push to {cfg.repo_id} failed: {first_line(error)} The model is safe in {folder}. "
-            "Check the network and that the token may write there, then run it again."
+            f"The push to {cfg.repo_id} failed ({hub_reason(error)}). The model is safe in "
+            f"{folder}. Check the network and that the token may write there, then run it again."
         ) from error
     older = [file.rfilename for file in before.siblings or [] if file.rfilename not in files]
     if stale := [name for name in older if name.endswith(_WEIGHTS)]:

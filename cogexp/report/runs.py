@@ -80,12 +80,12 @@ def _search(folder: Path, depth: int) -> Iterator[Path]:
         yield folder
     elif depth:
         children = [path for path in folder.iterdir() if path.is_dir() and path.name[0] != "."]
-        for child in sorted(children, key=lambda path: _in_counting_order(path.name)):
+        for child in sorted(children, key=in_counting_order):
             yield from _search(child, depth - 1)
 
 
-def _in_counting_order(name: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
+def in_counting_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(path))
 
 
 def _read_yaml(path: Path, kind: type) -> Any:

@@ -16,7 +16,8 @@ from cogexp.data.examples import Data, sample_indices
 from cogexp.errors import ConfigError
 from cogexp.loggers import Logger
 from cogexp.models.build import Blueprint
-from cogexp.models.lora import add_adapter, merge_adapter
+from cogexp.models.logits import Witness
+from cogexp.models.lora import add_adapter, merge_adapter, untrained_tokens
 from cogexp.models.parts import count_parameters, is_stateful, trainable
 from cogexp.models.save import save_model
 from cogexp.results import TrainResult
@@ -31,7 +32,9 @@ from cogexp.training.checkpoints import Checkpoints, read_state
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective, summarize
 
+WITNESS_FILE = "witness.npz"
 _FEW_STEPS = 10
+_EXAMPLES_SEARCHED = 1000
 
 
 @dataclass
@@ -59,6 +62,9 @@ class TrainingJob:
         processes.unshard_for_good(model)
         del loop
         release_memory()
+        if output is not None and not self.cfg.model._target_:
+            witness = Witness.of(model, self.data.train.examples[0].ids, self._frozen_type())
+            witness.save(output / WITNESS_FILE)
         if output is not None and self.cfg.model.lora_rank:
             save_model(model, None, output / "adapter")
             del model
@@ -73,7 +79,30 @@ class TrainingJob:
         if not cfg.lora_rank:
             return self.blueprint.build(torch.float32)
         device = self.hardware.device if cfg.load_in_4bit else None
-        return add_adapter(self.blueprint.build(self.hardware.dtype, device), cfg)
+        model = self.blueprint.build(self.hardware.dtype, device)
+        return add_adapter(model, cfg, self._unlearnt_markers(model))
+
+    def _unlearnt_markers(self, model: Any) -> list[int]:
+        """An adapter alone cannot teach a model to write a token that it has no row for."""
+        tokenizer, examples = self.blueprint.tokenizer, self.data.train.examples
+        if self.cfg.model.trains_embeddings or not hasattr(model, "get_output_embeddings"):
+            return []
+        guards.check_fits_model(model, self.data.train.max_id, 0)
+        sample = sample_indices(len(examples), _EXAMPLES_SEARCHED)
+        used = {token for at in sample for token in examples[at].ids.tolist()}
+        unlearnt = untrained_tokens(model, used & tokenizer.added_tokens_decoder.keys())
+        if unlearnt:
+            console.say(
+                f"The model never learnt {', '.join(tokenizer.convert_ids_to_tokens(unlearnt))}, "
+                "so their embeddings are trained too (model.lora_embeddings=true trains all)."
+            )
+        return unlearnt
+
+    def _frozen_type(self) -> str:
+        cfg, precision = self.cfg.model, self.hardware.precision
+        if cfg.load_in_4bit:
+            return "nf4"
+        return precision if cfg.lora_rank and precision != "fp32" else ""
 
     def _loop(self, model: Any, bar: Callback) -> Loop:
         cfg, train, hardware = self.cfg, self.data.train, self.hardware

@@ -143,4 +143,7 @@ def unshard_for_good(model: nn.Module) -> None:
         module._parameters[name] = gathered[id(weight)]
         module._state_dict_pre_hooks.clear()  # FSDP's hook would put the shards back
     for layer in decoder_layers(model) if found else []:
-        layer._state_dict_pre_hooks.clear()
+        for hooks in (layer._state_dict_pre_hooks, layer._forward_pre_hooks, layer._forward_hooks):
+            hooks.clear()
+    for buffer in model.buffers() if found else []:
+        buffer.data = buffer.data.cpu()

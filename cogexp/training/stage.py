@@ -24,9 +24,9 @@ from cogexp.training import guards, processes
 from cogexp.training.callbacks.recording import log_checkpoints, record
 from cogexp.training.callbacks.samples import log_samples
 from cogexp.training.checkpoints import Checkpoints
-from cogexp.training.job import TrainingJob
+from cogexp.training.job import WITNESS_FILE, TrainingJob
 
-VERSION = 1
+VERSION = 2
 _SUMMARY = "train.json"
 
 
@@ -34,6 +34,7 @@ _SUMMARY = "train.json"
 class SavedModel:
     folder: Path
     key: str
+    witness: Path | None = None  # what it predicted when its training ended
 
 
 def untrained(blueprint: Blueprint, store: Store) -> SavedModel:
@@ -91,7 +92,8 @@ def train(
         logger.upload("checkpoint", checkpoint.path.name, checkpoint.path)
     result = from_json(TrainResult, read_json(entry.path / _SUMMARY))
     result.reused, result.key = entry.reused, entry.key
-    return SavedModel(entry.path / "model", entry.key), result
+    witness = next(entry.path.glob(WITNESS_FILE), None)
+    return SavedModel(entry.path / "model", entry.key, witness), result
 
 
 def assist(cfg: Config, blueprint: Blueprint, data: Data, run: Path) -> None:

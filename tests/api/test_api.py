@@ -199,3 +199,26 @@ def test_errors_are_raised(tmp_path, rows, message):
 
 def test_everything_listed_is_importable():
     assert all(callable(getattr(cogexp, name)) for name in cogexp.__all__)
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["### Instruction:\n{instruction}\n\n### Response:\n{response}", 'Q {{"{q}"}}\nA: {response}!'],
+)
+def test_the_saved_template_asks_as_the_rows_were_trained(template, tiny_llama, tmp_path):
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    from tests.tiny import tiny_tokenizer
+
+    row = {"instruction": "the capital?", "q": "the capital?", "response": "the answer"}
+    dataset = create_instruction_dataset([row], tiny_tokenizer(), instruction_template=template)
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    config = CognitiveTrainingConfig(output_dir=tmp_path)
+    folder = CognitiveTrainer(model, tiny_tokenizer(), dataset.shuffle(), config).save()
+    saved = PreTrainedTokenizerFast.from_pretrained(folder)
+    chat = [{"role": "user", "content": "the capital?"}]
+    served = saved.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert served == dataset[0]["input_ids"][: dataset[0]["labels"].count(-100)]
+    chat.append({"role": "assistant", "content": "the answer"})
+    whole = saved.apply_chat_template(chat, tokenize=False)
+    assert whole.strip() == saved.decode(dataset[0]["input_ids"])

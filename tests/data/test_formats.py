@@ -119,8 +119,15 @@ def test_another_code_page_is_refused_until_it_is_named(save):
 
 def test_a_stray_byte_in_utf8_fails_only_its_row(save):
     path = save("a.csv", "question,answer\nçà,où\n".encode() + b"x,caf\xe9\n")
-    assert "row 3: there is a broken character after 'caf'" in refusal(path)
-    assert read(path, skip_bad_rows=True) == [chat("çà", "où")]
+    assert "utf-8 finds the row" in refusal(path)
+    assert "row 3: there is a broken character after 'caf'" in refusal(path, encoding="utf-8")
+    assert read(path, encoding="utf-8", skip_bad_rows=True) == [chat("çà", "où")]
+
+
+def test_an_accent_after_megabytes_of_ascii_still_decides_the_encoding(save):
+    text = "question,answer\n" + f"a,{'b' * 999}\n" * 1100 + "é,€\n"
+    for encoding in ("utf-8", "cp1252", "utf-16-le"):
+        assert read(save("a.csv", text.encode(encoding)))[-1] == chat("é", "€")
 
 
 def test_an_array_longer_than_a_block_is_read_across_its_seams(save):

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
+from cogexp.chat.amend import amend_template
+from cogexp.chat.renderer import encode
 from cogexp.data.masking import ChatMasker
-from cogexp.data.templates import amend_template, encode
 from cogexp.models.tokenizer import load_tokenizer
 from tests.data.families import SPECIAL, family_tokenizer, sentencepiece_tokenizer
 from tests.data.samples import WEATHER, call, chat, trained_texts, turn
@@ -112,9 +113,13 @@ def real_smollm2(hub_model):
 @given(record=conversations() | conversations(with_tools=True))
 def test_the_same_holds_with_the_real_smollm2_tokenizer(real_smollm2, record):
     tokenizer, _ = real_smollm2
-    text = "".join(message["content"] for message in record["messages"])
-    if tokenizer.decode(tokenizer.encode(text)) == text:  # its vocabulary lacks some bytes
-        check_conversation("smollm2", *real_smollm2, record)
+    record = json.loads(  # its vocabulary lacks some bytes
+        "".join(
+            char if tokenizer.decode(tokenizer.encode(char)) == char else "?"
+            for char in json.dumps(record, ensure_ascii=False)
+        )
+    )
+    check_conversation("smollm2", *real_smollm2, record)
 
 
 def mask(tokenizer, record, max_length=1000, **template_kwargs):

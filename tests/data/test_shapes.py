@@ -118,7 +118,6 @@ def test_columns_map_anything_else_and_nested_fields(save):
         {"instruction": "a", "prompt": "z", "output": "b"},
         {"question": "a", "output": "b", "response": "z"},
         {"text": "a", "response": "b"},
-        {"text": "a", "label": "b"},
     ],
 )
 def test_an_ambiguous_shape_lists_the_columns_and_an_override_that_works(row, save):

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from cogexp.data.templates import TemplateRefusal, amend_template, render_prompt
+from cogexp.chat.amend import amend_template
+from cogexp.chat.renderer import render_prompt
+from cogexp.chat.sandbox import TemplateRefusal
 from cogexp.data.turns import TurnFinder
 from cogexp.errors import ModelError
 from tests.data.families import family_tokenizer

@@ -119,3 +119,8 @@ def test_mutated_files_give_a_diagnosis(talker, broken):
         if reached == 3:
             return
     pytest.fail("no mutation reached llama.cpp")
+
+
+def test_an_end_token_beyond_the_vocabulary_is_a_fault_with_its_repair(talker, broken):
+    finding = first(edit(talker, broken, {EOS: 9_999_999}))
+    assert (finding.cause, finding.repair) == ("wrong_eos", {EOS: token(talker, "<|im_end|>")})

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from cogexp.chat.sandbox import TemplateError, render_chat
 from cogexp.doctor import patient, templates
 from cogexp.doctor.examine import examine
 from cogexp.doctor.formats import FORMATS, Format
@@ -10,7 +11,6 @@ from cogexp.doctor.samples import QUESTIONS
 from cogexp.llama import probe
 from cogexp.llama.child import run_in_child
 from cogexp.llama.jobs import Reply
-from cogexp.llama.template import TemplateError, render_chat
 from tests.doctor.faults import LLAMA_3, TEMPLATE, edit
 
 

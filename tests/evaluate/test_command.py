@@ -49,8 +49,11 @@ def test_perplexity_is_that_of_transformers_on_each_chunk_s_second_half(pupil, s
 def test_figures_are_those_of_llama_perplexity(pupil, story, evaluate, llama_tool, tmp_path):
     def peer(file, *more):
         command = [llama_tool("llama-perplexity"), "-m", file.path, "-f", story, "-t", "1", *more]
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-        return done.stdout + done.stderr
+        for _ in range(5):  # on a busy machine it can exit before its log's last lines are out
+            done = subprocess.run(command, capture_output=True, text=True, check=True)
+            if re.search("Final estimate|Same top p:", log := done.stdout + done.stderr):
+                break
+        return log
 
     saved = "--kl-divergence-base", tmp_path / "logits"
     base, compared = peer(pupil.f16, *saved), peer(pupil.q4, *saved, "--kl-divergence")
@@ -156,3 +159,10 @@ def test_llama_server_reaches_the_same_verdicts(pupil, llama_tool, tmp_path):
         "Of 8 cases, 7 are right in cogexp and 7 in llama-server.",
         "It returned parsed tool_calls for 4. 8 verdicts agree.",
     ], done.stdout + done.stderr
+
+
+def test_a_file_with_an_impossible_context_is_a_failure(pupil, evaluate, tmp_path):
+    from tests.doctor.faults import edit
+
+    path = edit(pupil.f16.path, tmp_path / "zero.gguf", {"llama.context_length": 0})
+    assert "llama.context_length is 0" in evaluate(path, status=1)[1]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cogexp.data.templates import Renderer
+from cogexp.chat.renderer import Renderer
 from cogexp.evaluate.calls import Call, CallFormat
 from cogexp.evaluate.cases import Case, Expected, cases_of, schemas_of
 from cogexp.evaluate.formats import written_calls

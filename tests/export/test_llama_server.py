@@ -2,8 +2,9 @@
 
 import pytest
 
+from cogexp.chat.amend import amend_template
+from cogexp.chat.renderer import encode
 from cogexp.config.quantizing import QuantizingConfig
-from cogexp.data.templates import amend_template, encode
 from cogexp.export.probes import probe_chats
 from cogexp.export.stage import export
 from cogexp.quantize.stage import quantize

@@ -8,9 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from cogexp.chat.amend import amend_template
+from cogexp.chat.probe import say
+from cogexp.chat.renderer import Renderer, render_prompt
 from cogexp.config.quantizing import QuantizingConfig
-from cogexp.data.templates import Renderer, amend_template, render_prompt
-from cogexp.export.chats import TOOLS, say
 from cogexp.export.stage import export, write_modelfile
 from cogexp.models.tokenizer import load_tokenizer
 from cogexp.store import Store
@@ -21,6 +22,10 @@ AWKWARD_TEMPLATE = (
     """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t' + m.role + '{' + m.content }}}\n"""
     "{% endfor %}"
 )
+ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "add", "description": "<Adds> é.", "parameters": ADD}}
+]
 ASK, ANSWER, MORE = say("user", "8 + 9?"), say("assistant", "17"), say("user", "Sure?")
 CHATS = [[ASK], [say("system", "Be brief."), ASK, ANSWER, MORE]]
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from cogexp.chat.sandbox import TemplateError, render_chat
 from cogexp.llama.child import run_in_child
 from cogexp.llama.quantizer import quantize_file
-from cogexp.llama.template import TemplateError, render_chat
 from cogexp.llama.weights import weigh
 from tests.llama import in_child
 from tests.tiny import tiny_tokenizer

@@ -80,3 +80,17 @@ def test_an_outage_is_one_warning(tmp_path, server, monkeypatch, capfd, answers_
     [line] = capfd.readouterr().err.splitlines()
     assert line.startswith("Warning: mlflow failed")
     assert ("update" in asked) == answers_at_first  # it still tried to finish the run
+
+
+def test_a_deleted_experiment_stops_no_logging_and_tables_carry_their_tag(tmp_path):
+    def log():
+        with open_logger(LoggerConfig("mlflow"), tmp_path, {}) as logger:
+            logger.table("levels", ["a"], [[1]])
+
+    log()
+    client = import_mlflow().MlflowClient(f"sqlite:///{tmp_path}/outputs/mlflow/mlflow.db")
+    client.delete_experiment(client.get_experiment_by_name("cogexp").experiment_id)
+    log()
+    (run,) = client.search_runs([client.get_experiment_by_name("cogexp-new").experiment_id])
+    tag = json.loads(run.data.tags["mlflow.loggedArtifacts"])
+    assert tag == [{"path": "levels.json", "type": "table"}]

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from cogexp.errors import ModelError
-from cogexp.models import source
+from cogexp.models import download, source
 
 TOOL_USE = "additional_chat_templates/tool_use.jinja"
 
@@ -23,14 +23,14 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
         commit = digest(json.dumps(files))
-        if "/resolve/" in path:
-            body = files[path.partition(f"{commit}/")[2]]
-        elif "/tree/" in path:
-            entries = [{"path": n, "size": len(x), "oid": digest(x)} for n, x in files.items()]
-            body = json.dumps([{"type": "file", **entry} for entry in entries])
-        else:
-            body = json.dumps({"id": "me/model", "sha": commit})
-        self.send_response(200)
+        name = path.partition("/resolve/main/")[2]
+        # Like some mirrors, it has no listing, and does not say why a file is missing.
+        status, body = (200, files[name]) if name in files else (404, "")
+        status, body = files.get("refusal", (status, body))
+        self.send_response(status)
+        self.send_header("X-Request-Id", "Root=1-abc")
+        if status > 404:
+            self.send_header("X-Error-Message", body)
         headers = {"ETag": digest(body), "X-Repo-Commit": commit, "Content-Length": len(body)}
         for name, value in headers.items():
             self.send_header(name, str(value))
@@ -52,7 +52,7 @@ def point_at(port, monkeypatch):
 
 
 def locate(name="me/model"):
-    source._download.cache_clear()
+    download.download.cache_clear()
     return source.locate(name)
 
 
@@ -72,7 +72,7 @@ def files(monkeypatch, tmp_path):
 def test_named_templates_come_too_and_the_key_follows_only_what_is_fetched(files):
     first = locate()
     fetched = {path.relative_to(first.folder).as_posix() for path in first.folder.rglob("*.*")}
-    assert fetched == {"config.json", "model.safetensors", TOOL_USE}
+    assert fetched == {"config.json", "model.safetensors", "README.md", TOOL_USE}
     files["README.md"] = "better words"
     assert locate().key == first.key
     files["model.safetensors"] = "better weights"
@@ -81,9 +81,28 @@ def test_named_templates_come_too_and_the_key_follows_only_what_is_fetched(files
 
 def test_a_hub_that_never_answers_leaves_the_cache_in_use(files, monkeypatch):
     online = locate()
-    monkeypatch.setattr(source, "_SECONDS_TO_ANSWER", 0.1)
+    monkeypatch.setattr(download, "_SECONDS_TO_ANSWER", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         point_at(mute.getsockname()[1], monkeypatch)
         assert locate() == online
         with pytest.raises(ModelError, match="timed out"):
             locate("me/other")
+
+
+def test_a_whole_model_in_shards_loads_from_a_hub_without_a_listing(files):
+    del files["model.safetensors"]
+    index = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}})
+    files |= {"model.safetensors.index.json": index, "one.safetensors": "1"}
+    with pytest.raises(ModelError, match="a shard"):
+        locate()
+    files["two.safetensors"] = "2"
+    assert (locate().folder / "two.safetensors").read_text() == "2"
+
+
+def test_a_refusal_gives_the_servers_whole_message_and_no_request_id(files):
+    said = "This organization requires single sign-on. " * 3 + "Ask its owner"
+    files["refusal"] = (451, said)
+    with pytest.raises(ModelError) as caught:
+        locate()
+    assert f"HTTP 451: {said}" in str(caught.value)
+    assert "Root=" not in str(caught.value)

@@ -27,7 +27,7 @@ def read(path: Path, head: bytes) -> Iterator[Row]:
             yield from rows_of(row for batch in batches for row in batch.to_pylist())
         except pa.ArrowException as error:
             raise DataError(
-                f"{path} is damaged or incomplete ({first_line(error)[:100]}). Fetch it again."
+                f"{path} is damaged or incomplete ({first_line(error)}). Fetch it again."
             ) from error
 
 

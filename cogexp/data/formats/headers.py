@@ -1,11 +1,14 @@
 """What CSV files and sheets share: finding the header, and naming the cells below it."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from cogexp.data.columns import count_known, simplify
+from cogexp.data.columns import count_known
 from cogexp.data.rows import BadRow, Request, Row
+from cogexp.data.values import simplify
 
 HEADER_WITHIN_ROWS = 30
+_MARKS = str.maketrans("01", "'*")
 
 Cells = Sequence[str]
 
@@ -61,7 +64,14 @@ def _repeats_header(cells: Cells, simple: list[str]) -> bool:
 
 def _unique(names: list[str]) -> list[str]:
     """Marks a repeated name in a way that `simplify` ignores, so that it counts as ambiguous."""
-    return [name and name + "*" * names[:index].count(name) for index, name in enumerate(names)]
+    seen: Counter[str] = Counter()
+    marked = []
+    for name in names:
+        count = seen[name]
+        seen[name] += 1
+        # The count in binary, since a mark for each repeat would make long names of many.
+        marked.append(name + f"{count:b}".translate(_MARKS) if name and count else name)
+    return marked
 
 
 def _trim(cell: str) -> str:

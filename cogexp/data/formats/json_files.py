@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from cogexp.data.chats import is_turn
 from cogexp.data.columns import count_known
 from cogexp.data.formats.decoding import TextFile
 from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Request, Row
@@ -62,15 +63,10 @@ def _lines(stream: TextIO) -> Iterator[Row]:
                 yield Row(where, error)
 
 
-def _is_turn(value: Any) -> bool:
-    pairs = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-    return isinstance(value, dict) and any(pair <= value.keys() for pair in pairs)
-
-
 def _row(where: str, value: Any) -> Row:
     if isinstance(value, dict):
         return Row(where, value)
-    if isinstance(value, list) and value and _is_turn(value[0]):
+    if isinstance(value, list) and value and is_turn(value[0]):
         return Row(where, {"messages": value})
     if isinstance(value, str):
         return Row(where, {"text": value})
@@ -139,7 +135,7 @@ class _Values:
                 )
             count += 1
             where, value = f"item {count} (line {self._line})", self._value()
-            if _is_turn(value) and len(turns) == count - 1:
+            if is_turn(value) and len(turns) == count - 1:
                 turns.append(value)  # the array is one chat
             else:
                 yield from (_row(f"item {n}", turn) for n, turn in enumerate(turns, 1))

@@ -112,10 +112,23 @@ def _rows(stream: TextIO, dialect: _Dialect, name: str) -> Iterator[tuple[str, C
             continue
         if cells is None:
             return
-        if number <= HEADER_WITHIN_ROWS and dialect.separator == "|" and _is_rule(cells):
+        if reader.line_num > line and _took_in_rows(cells, dialect):
+            yield where, _bad_quote(csv.Error("out of place"), ran_on=True)
+        elif number <= HEADER_WITHIN_ROWS and dialect.separator == "|" and _is_rule(cells):
             yield where, []
         elif cells != ["```"]:  # the end of a table that was copied from Markdown
             yield where, cells
+
+
+def _took_in_rows(cells: Cells, dialect: _Dialect) -> bool:
+    """Whether a cell runs from one stray quote to another, over lines that are whole rows.
+
+    Text has tabs only as indentation. It has commas anywhere, so there only an inch mark tells.
+    """
+    lines = dialect.separator.join(cells).split("\n")
+    whole = all(x.count(dialect.separator) == len(cells) - 1 > 0 and x[:1].strip() for x in lines)
+    inches = rf"{re.escape(dialect.separator)}[\d.]+\Z"
+    return whole and (dialect.separator == "\t" or any(re.search(inches, x) for x in cells))
 
 
 def _is_rule(cells: Cells) -> bool:

@@ -81,14 +81,7 @@ def choose_types(harms: Harms, reference: Header, limit: int) -> dict[str, str]:
         name: min(harms[name], key=lambda kind: (sizes[name][kind], harms[name][kind]))
         for name in harms
     }
-    least = reference.size + _HEADER_GROWTH
-    for name, kind in chosen.items():
-        least += sizes[name][kind] - _bytes(tensors[name], tensors[name].type_name, reference)
-    if (spare := limit - least) < 0:
-        raise ConfigError(
-            f"gguf_eval.target_mb={limit / 1e6:g} is too small. In the smallest types that its "
-            f"rows allow, this model needs gguf_eval.target_mb={-(-least // 10**4) / 100:g}."
-        )
+    spare = spare_bytes(chosen, reference, limit)
 
     def steps() -> Iterator[tuple[float, int, str, str]]:
         for name, now in chosen.items():
@@ -101,6 +94,30 @@ def choose_types(harms: Harms, reference: Header, limit: int) -> dict[str, str]:
         _, cost, name, kind = best
         chosen[name], spare = kind, spare - cost
     return chosen
+
+
+def smallest_types(reference: Header) -> dict[str, str]:
+    """What `choose_types` starts from, which the shapes alone decide."""
+    return {
+        tensor.name: min(kinds, key=lambda kind: _bytes(tensor, kind, reference))
+        for tensor in reference.tensors
+        if len(tensor.shape) == 2 and tensor.type_name != "F32"
+        if (kinds := [x for x, grid in GRIDS.items() if tensor.shape[0] % grid.stored_block == 0])
+    }
+
+
+def spare_bytes(types: Mapping[str, str], reference: Header, limit: int) -> int:
+    """What a file of these types leaves of `limit`. Raises if it does not fit."""
+    least = reference.size + _HEADER_GROWTH
+    for tensor in reference.tensors:
+        if kind := types.get(tensor.name):
+            least += _bytes(tensor, kind, reference) - _bytes(tensor, tensor.type_name, reference)
+    if least > limit:
+        raise ConfigError(
+            f"gguf_eval.target_mb={limit / 1e6:g} is too small. In the smallest types that its "
+            f"rows allow, this model needs gguf_eval.target_mb={-(-least // 10**4) / 100:g}."
+        )
+    return limit - least
 
 
 def _bytes(tensor: TensorInfo, kind: str, header: Header) -> int:

@@ -1,6 +1,5 @@
 """Watching the state of a model that has `get_cognitive_state()`."""
 
-import torch
 from torch import Tensor
 
 from cogexp import console
@@ -46,4 +45,4 @@ class CognitiveStateCallback(Callback):
 
 
 def _finite_part(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", torch.float64).nan_to_num(0, 0, 0)
+    return tensor.detach().cpu().double().nan_to_num(0, 0, 0)  # MPS has no float64 to cast to

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
+from cogexp.chat.renderer import encode, render_prompt
 from cogexp.config.callbacks import SamplesConfig
-from cogexp.data.templates import encode, render_prompt
 from cogexp.files import write_text
 from cogexp.loggers import Logger
 from cogexp.models.parts import undisturbed

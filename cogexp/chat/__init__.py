@@ -1,0 +1,1 @@
+"""Chat templates: rendering them, finding out what they do, and amending them."""

@@ -37,6 +37,11 @@ def drop_repeats() -> None:
     _said = _said or set()
 
 
+def allow_repeats() -> None:
+    global _said
+    _said = None
+
+
 def printable(text: str) -> str:
     """Spell out control characters, which a terminal would otherwise obey."""
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

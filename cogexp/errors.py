@@ -40,6 +40,10 @@ class LlamaError(CogexpError):
     """llama.cpp refused a file or a request, crashed, or ran out of time."""
 
 
+class ScorerError(CogexpError):
+    """A user's scorer failed on a reply."""
+
+
 def suggest(word: str, valid: Iterable[str], prefix: str = "") -> str:
     """Names the valid word nearest to `word`, and all the others too if it is not very near."""
     by_lower = {name.lower(): name for name in valid}

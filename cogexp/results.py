@@ -18,7 +18,12 @@ SCHEMA = 1
 RESULT_FILE = "result.json"
 EXAMPLES_FILE = "examples.jsonl"
 METRICS_FILE = "metrics.jsonl"
+CARD_FILE, CARD_MARK = "README.md", "with cogexp."
 UNTRAINED = "untrained"
+# Where a call is due. A reply that fails a step fails those after it.
+TOOL_STEPS = ("valid_json", "known_tool", "valid_schema", "right_tool", "right_arguments")
+NO_CALL = "rightly_no_call"
+_TOOL_SHARES = ("tool_accuracy", "tool_accuracy_lenient", "tool_accuracy_grammar")
 
 T = TypeVar("T")
 
@@ -41,6 +46,16 @@ class TrainResult:
 
 
 @dataclass
+class Score:
+    """A metric's mean over `n` replies."""
+
+    value: float
+    low: float
+    high: float
+    n: int
+
+
+@dataclass
 class Quality:
     """How a model does on one set of examples."""
 
@@ -48,6 +63,9 @@ class Quality:
     eval_loss_stderr: float | None = None
     tool_accuracy: float | None = None
     tool_accuracy_interval: list[float] | None = None
+    scores: dict[str, Score] = field(default_factory=dict)  # by the metric's name
+    failures: dict[str, int] = field(default_factory=dict)  # replies that a scorer could not score
+    general: "Quality | None" = None  # on gguf_eval.general
 
 
 @dataclass
@@ -110,6 +128,19 @@ class QuantResult(Quality):
     def lost_to_imatrix(self) -> bool:
         return self.kld is not None and self.imatrix_kld is not None and self.kld > self.imatrix_kld
 
+    def fill_tool_fields(self) -> None:
+        """The fields that tool calls had before there were other scorers."""
+        for name, score in self.scores.items():
+            if name in _TOOL_SHARES:
+                setattr(self, name, score.value)
+                setattr(self, f"{name}_interval", [score.low, score.high])
+            elif name in (*TOOL_STEPS, NO_CALL):
+                self.tool_steps[name] = Share(score.value, [score.low, score.high], score.n)
+        if "tool_accuracy" in self.scores:
+            self.tool_cases = self.scores["tool_accuracy"].n
+        if "valid_json" in self.tool_steps:
+            self.valid_json = self.tool_steps["valid_json"].share
+
     def quality(self) -> Quality:
         return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})
 
@@ -121,20 +152,53 @@ class ExampleResult:
     level: str  # a QuantResult's level, or UNTRAINED
     id: str
     method: str | None = None
-    split: str = "eval"  # or "test"
+    split: str = "eval"  # or "test", or "general"
     source: str = ""
     loss: float | None = None  # mean over `tokens` trained tokens
     tokens: int = 0
     prompt: str | None = None  # the last turn before the answer
     expected: str | None = None
     reply: str | None = None
-    correct: bool | None = None  # None where no tool call is judged
+    correct: bool | None = None  # None where no scorer tells right from wrong
     reason: str | None = None  # why it is not correct
     call_due: bool | None = None  # False where the right answer is to make no call
     failed_step: str | None = None  # a key of QuantResult.tool_steps
     correct_lenient: bool | None = None
     grammar_reply: str | None = None
     correct_grammar: bool | None = None
+    kld: float | None = None  # these two are means over `tokens` too
+    top1_agreement: float | None = None
+    ended: bool | None = None  # False where the reply was cut off
+    scores: dict[str, float] = field(default_factory=dict)  # by the metric's name
+    fields: dict[str, bool] = field(default_factory=dict)  # of a JSON answer: which are right
+
+
+@dataclass
+class TaskResult:
+    """How the replies were scored."""
+
+    scorers: list[str] = field(default_factory=list)
+    why: str = ""
+    metric: str | None = None  # the first scorer's first
+    lower_is_better: list[str] = field(default_factory=list)  # among a user's own metrics
+    commonest: str | None = None  # of the training answers
+    baseline: dict[str, Score] = field(default_factory=dict)  # of always giving that one
+
+
+@dataclass
+class Pick:
+    path: str
+    bytes: int
+    metric: str
+
+
+@dataclass
+class Origin:
+    """For the model card."""
+
+    base: str | None = None  # a hub id
+    license: str | None = None
+    prompt: str | None = None  # one turn in the chat template, with {prompt} for the user's words
 
 
 @dataclass
@@ -146,6 +210,19 @@ class RunResult:
     untrained: Quality = field(default_factory=Quality)
     reference: str | None = None
     quants: list[QuantResult] = field(default_factory=list)
+    task: TaskResult = field(default_factory=TaskResult)
+    pick: Pick | None = None
+    origin: Origin = field(default_factory=Origin)
+
+
+_PARTS = {
+    "train": TrainResult,
+    **dict.fromkeys(("untrained", "test", "general"), Quality),
+    "text": TextScore,
+    "task": TaskResult,
+    "pick": Pick,
+    "origin": Origin,
+}
 
 
 def finite(value: Any) -> Any:
@@ -163,15 +240,34 @@ def from_json(cls: type[T], values: dict[str, Any]) -> T:
     """Build one of the classes above, passing over fields that a later release added."""
     known = {item.name for item in fields(cls)}  # type: ignore[arg-type]
     kept = {name: value for name, value in values.items() if name in known}
-    parts = {"train": TrainResult, "untrained": Quality, "test": Quality, "text": TextScore}
-    for name, nested in parts.items():
+    for name, nested in _PARTS.items():
         if kept.get(name) is not None:
             kept[name] = from_json(nested, kept[name])
     if "quants" in kept:
         kept["quants"] = [from_json(QuantResult, quant) for quant in kept["quants"]]
-    if "tool_steps" in kept:
-        kept["tool_steps"] = {step: from_json(Share, x) for step, x in kept["tool_steps"].items()}
-    return cls(**kept)
+    for name, nested in {"tool_steps": Share, "scores": Score, "baseline": Score}.items():
+        if name in kept and cls is not ExampleResult:
+            kept[name] = {key: from_json(nested, x) for key, x in kept[name].items()}
+    built = cls(**kept)
+    if isinstance(built, Quality | ExampleResult) and not built.scores:
+        _scores_from_tool_fields(built)
+    return built
+
+
+def _scores_from_tool_fields(old: Any) -> None:
+    """Release 0.1.0 judged tool calls alone, and had no `scores`."""
+    if isinstance(old, ExampleResult):
+        verdicts = zip(
+            _TOOL_SHARES, (old.correct, old.correct_lenient, old.correct_grammar), strict=True
+        )
+        old.scores = {name: float(right) for name, right in verdicts if right is not None}
+        return
+    for name in _TOOL_SHARES:
+        if (value := getattr(old, name, None)) is not None:
+            low, high = getattr(old, f"{name}_interval") or (value, value)
+            old.scores[name] = Score(value, low, high, getattr(old, "tool_cases", None) or 0)
+    for name, step in getattr(old, "tool_steps", {}).items():
+        old.scores[name] = Score(step.share, step.interval[0], step.interval[1], step.count)
 
 
 def write_result(run: Path, result: RunResult) -> None:
@@ -187,6 +283,12 @@ def read_result(run: Path) -> RunResult:
         return from_json(RunResult, values)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CogexpError(f"{path} is not a cogexp result: {first_line(error)}") from error
+
+
+def is_card(path: Path) -> bool:
+    """Whether a README is a run's model card, and not the user's own."""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return text.startswith("---") and "\n- cogexp\n" in text and CARD_MARK in text
 
 
 def write_examples(folder: Path, examples: Iterable[ExampleResult]) -> None:

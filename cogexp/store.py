@@ -67,14 +67,14 @@ class Entry:
 
 
 class Store:
-    def __init__(self, root: Path, fresh: str | None = None) -> None:
+    def __init__(self, root: Path, fresh: str | None = None, quiet: bool = False) -> None:
         """`fresh` names a command that wants everything made anew.
 
         Outputs made under that same name count as new, so a fresh sweep still trains once
-        for all its levels.
+        for all its levels. A temporary store is `quiet` about what it reuses.
         """
         self.root = root.expanduser().absolute()
-        self.fresh = fresh
+        self.fresh, self._quiet = fresh, quiet
         self._announced: set[Path] = set()
         self._lease: FileLock | None = None
         if self.root.exists() and not self.root.is_dir():
@@ -113,7 +113,7 @@ class Store:
             path, reused = found or self._vacate(home), found is not None
             if reused:
                 os.utime(path / ENTRY_FILE)  # pruning goes by last use
-                if path not in self._announced:
+                if path not in self._announced and not self._quiet:
                     console.say(f"Reusing {label} from the store (fresh=true makes it anew).")
             else:
                 self._make(path, make, {"stage": stage, "label": label, "inputs": inputs}, varying)

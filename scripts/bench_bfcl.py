@@ -17,10 +17,10 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from cogexp import console
-from cogexp.evaluate.bfcl import read_bfcl
-from cogexp.evaluate.calls import Call, CallFormat
 from cogexp.evaluate.cases import Case
-from cogexp.evaluate.verdicts import judge
+from cogexp.evaluate.tool_calls.bfcl import read_bfcl
+from cogexp.evaluate.tool_calls.calls import Call, CallFormat
+from cogexp.evaluate.tool_calls.verdicts import judge
 
 FORMAT = CallFormat(opening="<tool_call>", closing="</tool_call>")
 CHANGES: dict[str, Callable[[Any], Any]] = {

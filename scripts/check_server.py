@@ -18,11 +18,11 @@ from pathlib import Path
 import openai
 
 from cogexp import console
-from cogexp.evaluate.calls import Call, CallFormat
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.side_by_side import Settings, score_files
-from cogexp.evaluate.suites import load_suite
-from cogexp.evaluate.verdicts import judge
+from cogexp.evaluate.tool_calls.calls import Call, CallFormat
+from cogexp.evaluate.tool_calls.suites import load_suite
+from cogexp.evaluate.tool_calls.verdicts import judge
 from cogexp.llama.runtime import default_threads
 
 # The server has parsed the calls already, so any format will do to hand them to the judge.

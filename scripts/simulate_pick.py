@@ -15,7 +15,7 @@ import numpy as np
 
 from cogexp import console
 from cogexp.config.pick import PickConfig
-from cogexp.report.metrics import ACCURACY, LOSS, Metric
+from cogexp.report.criterion import ACCURACY, LOSS, Criterion
 from cogexp.report.pick import Candidate
 
 Random = np.random.Generator
@@ -26,7 +26,7 @@ JUST_BEYOND = 1.01
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    metric: Metric
+    metric: Criterion
     # Given the number of examples, a way to draw files that share those examples.
     examples: Callable[[Random, int], Callable[[float], np.ndarray]]
     gaps: tuple[float, ...]  # in tolerances, from the largest file down
@@ -90,7 +90,7 @@ def simulate(scenario: Scenario, count: int, trials: int, seed: int = 0) -> dict
     """The shares of trials that ship a bad file, that call that decided, and that ship a good
     file smaller than the reference."""
     rng, metric = np.random.default_rng(seed), scenario.metric
-    tolerance = metric.tolerance(PickConfig())
+    tolerance = metric.tolerance(PickConfig(accuracy_tolerance=0.08), count)
     seen: Counter[str] = Counter()
     for _ in range(trials):
         draw = scenario.examples(rng, count)
@@ -103,7 +103,7 @@ def simulate(scenario: Scenario, count: int, trials: int, seed: int = 0) -> dict
             )
             for at, gap in enumerate(scenario.gaps)
         ]
-        tokens = np.ones(count) if metric.is_accuracy else rng.integers(5, 200, count) * 1.0
+        tokens = np.ones(count) if metric.is_share else rng.integers(5, 200, count) * 1.0
         file, decided = metric.contest(files, tokens, tolerance).pick()
         bad = scenario.gaps[file] > 1
         seen.update(

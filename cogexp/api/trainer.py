@@ -30,10 +30,10 @@ from cogexp.training import processes
 from cogexp.training.batches import Batches, ShuffledBatches
 from cogexp.training.callbacks.foreign import ForeignCallback
 from cogexp.training.callbacks.held_out import HeldOutLoss
-from cogexp.training.callbacks.recording import EpochLoss, ProgressBar, Recorder
+from cogexp.training.callbacks.recording import EpochLoss, Recorder
 from cogexp.training.checkpoints import Checkpoints, read_state
-from cogexp.training.loop import Callback, Loop, Progress
-from cogexp.training.setup import build_learner, prepare_objective, summarize
+from cogexp.training.loop import Callback
+from cogexp.training.setup import Plan, run, summarize
 
 
 @dataclass
@@ -105,21 +105,15 @@ class CognitiveTrainer:
         if self.config.push_to_hub:
             check_hub(self._hub(None))
         processes.join()
-        bar = ProgressBar()
-        loop = self._loop(bar)
+        plan, state = self._plan(), None
         if resume_from_checkpoint is True:
-            state = loop.checkpoints.newest_state()
-            if state is None:
-                raise TrainingError(f"There is no checkpoint in {loop.checkpoints.folder}.")
-            loop.resume(state)
+            if (state := plan.checkpoints.newest_state()) is None:
+                raise TrainingError(f"There is no checkpoint in {plan.checkpoints.folder}.")
         elif resume_from_checkpoint:
-            loop.resume(read_state(Path(resume_from_checkpoint)))
+            state = read_state(Path(resume_from_checkpoint))
         elif processes.rank() == 0:
-            _set_aside(loop.checkpoints)
-        try:
-            loop.run()
-        finally:
-            bar.close()
+            _set_aside(plan.checkpoints)
+        loop = run(plan, state)
         if self.config.push_to_hub and processes.rank() == 0:
             self.push_to_hub()
         summary = summarize(loop.progress, loop.learner.hardware, count_parameters(self.model))
@@ -171,7 +165,7 @@ class CognitiveTrainer:
         size = config.batch_size * accumulation * processes.count()
         return ShuffledBatches(examples, size, config.seed)
 
-    def _loop(self, bar: Callback) -> Loop:
+    def _plan(self) -> Plan:
         config, hardware, batches = self.config, self._hardware(), self._batches()
         steps = math.ceil(config.num_epochs * batches.steps_per_epoch)
         if self.scheduler is None and config.warmup_steps >= steps:
@@ -192,13 +186,21 @@ class CognitiveTrainer:
         first, longest = _preview(batches, config.max_seq_len, self.model)
         if getattr(self.tokenizer, "chat_template", None):
             warn_of_another_format(self.tokenizer, first[0])
-        objective = prepare_objective(self.model, cfg, hardware, first, longest, config.batch_size)
-        learner = build_learner(
-            objective, cfg, hardware, optimizer_cfg, steps, self.optimizer, self.scheduler
-        )
         checkpoints = Checkpoints(Path(config.output_dir) / "checkpoints", config.save_total_limit)
-        callbacks = [*self._callbacks(), bar]
-        return Loop(learner, batches, steps, checkpoints, callbacks, Progress(config.seed))
+        own = config.batch_size, self.optimizer, self.scheduler
+        return Plan(
+            self.model,
+            batches,
+            steps,
+            cfg,
+            optimizer_cfg,
+            hardware,
+            checkpoints,
+            self._callbacks(),
+            config.seed,
+            longest,
+            *own,
+        )
 
     def _callbacks(self) -> list[Callback]:
         config = self.config

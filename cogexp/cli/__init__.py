@@ -12,6 +12,8 @@ from cogexp.libraries import quieten
 
 TOOLS = {
     "preview": "show how a data file is read, and which tokens are trained on",
+    "predict": "a reply for each row of a data file",
+    "chat": "talk to a GGUF file in the terminal",
     "evaluate": "score GGUF files side by side",
     "doctor": "find out why a GGUF file misbehaves",
     "compare": "table, report and pick for any runs or sweeps",

@@ -38,6 +38,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from cogexp.doctor.display import show
+
+    diagnoses, footer = diagnose(options)
+    if all(diagnosis.healthy for diagnosis in diagnoses) and not options.reference:
+        footer = f"{footer} {_LOOK_CLOSER}".lstrip()
+    if options.json:
+        print(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2), flush=True)
+    else:
+        print(show(diagnoses), flush=True)
+    if footer:
+        console.say(f"\n{footer}")
+    decisive = diagnoses[-1:] if options.fix else diagnoses
+    return 0 if all(diagnosis.healthy for diagnosis in decisive) else 1
+
+
+def diagnose(options: argparse.Namespace) -> tuple[list[Diagnosis], str]:
+    """Each file's diagnosis, and a closing word."""
     from cogexp.doctor.examine import Settings, examine, opened
 
     if options.fix and len(options.files) > 1:
@@ -53,25 +69,15 @@ def run(options: argparse.Namespace) -> int:
     )
     if options.fix:
         diagnoses, footer = _fix(options, settings)
-        healthy = diagnoses[-1].healthy
     else:
         with opened(options.reference) as reference:
             diagnoses = [examine(file, reference, settings) for file in options.files]
-        healthy = all(diagnosis.healthy for diagnosis in diagnoses)
         fixable = any(diagnosis.repair and not diagnosis.healthy for diagnosis in diagnoses)
         footer = "Add --fix OUT to write a repaired copy." if fixable else ""
-    if all(diagnosis.healthy for diagnosis in diagnoses) and not options.reference:
-        footer = f"{footer} {_LOOK_CLOSER}".lstrip()
-    if options.json:
-        print(json.dumps([diagnosis.to_json() for diagnosis in diagnoses], indent=2), flush=True)
-    else:
-        print(show(diagnoses), flush=True)
-    if footer:
-        console.say(f"\n{footer}")
     if options.log:
         lines = [line for each in diagnoses for line in (f"=== {each.file}", *each.log)]
         write_text(options.log, console.printable("\n".join(lines)) + "\n")
-    return 0 if healthy else 1
+    return diagnoses, footer
 
 
 def _fix(options: argparse.Namespace, settings: "Settings") -> tuple[list[Diagnosis], str]:

@@ -1,25 +1,28 @@
 """`cogexp preview`: how a data file is read, and which tokens are trained on."""
 
 import argparse
+import heapq
 import json
 import os
 import shutil
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cogexp import console
+from cogexp.cli.arguments import add_data_overrides
 from cogexp.config.data import DataConfig
+from cogexp.config.scoring import ScoringConfig
 from cogexp.data.reading import Item, ReadCounts, read_items
 from cogexp.data.rows import whole_request
 from cogexp.data.sources import find_sources
 from cogexp.data.summary import reading_lines
-from cogexp.errors import ConfigError, first_line, suggest
+from cogexp.errors import ConfigError
+from cogexp.launch.data_options import data_config
 
 if TYPE_CHECKING:
     from cogexp.data.examples import Example, Split
@@ -30,15 +33,7 @@ _BAR_WIDTH = 40
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="file, folder, glob or hub id, as data.path")
-    overrides = parser.add_argument(
-        "overrides",
-        nargs="+",
-        default=[],
-        metavar="data.KEY=VALUE",
-        help="as in training, such as +data.columns.output=reply or data.max_length=512",
-    )
-    # With nargs="*", argparse would refuse overrides that come after an option.
-    overrides.required = False
+    add_data_overrides(parser)
     parser.usage = "%(prog)s FILE [data.KEY=VALUE ...] [options]"
     parser.add_argument("--model", metavar="NAME", help="show the tokens as this model gets them")
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="to show (default 3)")
@@ -47,60 +42,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    cfg = _config(options.file, options.overrides)
+    cfg = data_config(options.file, options.overrides)
     if options.examples < 0:
         raise ConfigError(f"--examples {options.examples} must be at least 0.")
     if options.model:
         _show_tokens(cfg, options)
     elif options.json:
-        _print_json(item.record for item in _read(cfg))
+        _print_json(item.record for item in read(cfg))
     else:
-        shown = [item for index, item in enumerate(_read(cfg)) if index < options.examples]
+        shown = [item for index, item in enumerate(read(cfg)) if index < options.examples]
         for item in shown:
             _print(f"\n── {item.source}\n" + "\n".join(_record_lines(item.record, options.full)))
     return 0
 
 
-def _config(path: str, overrides: Sequence[str]) -> DataConfig:
-    if not overrides:
-        return DataConfig(path=path)
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
-    from cogexp.launch.overrides import quoted
-
-    keys = [f"data.{item.name}" for item in fields(DataConfig)]
-    cfg = OmegaConf.structured(DataConfig)
-    for text in overrides:
-        if "=" not in text:
-            raise ConfigError(f"{text} is not data.KEY=VALUE. For several files, quote a glob.")
-        try:
-            override = OverridesParser.create().parse_override(quoted(text))
-            key = ".".join(override.key_or_group.split(".")[:2])
-            if key not in keys:
-                raise ConfigError(f"{key} is not known. {suggest(key, keys)}")
-            name = override.key_or_group.removeprefix("data.")
-            OmegaConf.update(cfg, name, override.value(), force_add=True)
-        except (HydraException, OmegaConfBaseException) as error:
-            raise ConfigError(f"{text}: {first_line(error)}.") from error
-    values: Any = OmegaConf.to_container(cfg)
-    return DataConfig(**values | {"path": path})
-
-
-def _read(cfg: DataConfig) -> Iterator[Item]:
+def read(cfg: DataConfig) -> Iterator[Item]:
     """Every item, and then a word on what was read. Nothing is stored."""
+    from cogexp.evaluate.task import ROWS_READ, task_from
+
+    sample: list[tuple[int, int, dict[str, Any]]] = []  # by the least digests, so from all over
     request, counts, digests = whole_request(cfg.path, cfg), ReadCounts(), set()
     sources = find_sources(cfg.path, request)
     with console.progress("Reading", None, " rows") as bar:
         for item in read_items(cfg.path, sources, request, counts):
-            digests.add(item.digest())
+            digests.add(digest := item.digest())
+            keep = heapq.heappush if len(sample) < 4 * ROWS_READ else heapq.heappushpop
+            keep(sample, (digest, counts.rows, {} if counts.is_text else item.record))
             bar.update()
             yield item
     name = sources[0].name if len(sources) == 1 else cfg.path
     for line in reading_lines(name, counts, counts.rows - len(digests)):
         console.say(line)
+    task = task_from([record for *_, record in sample], counts.labelled)
+    console.say(task.announcement(ScoringConfig()))
 
 
 def _print_json(records: Iterable[dict[str, Any]]) -> None:
@@ -142,6 +116,7 @@ def _record_lines(record: dict[str, Any], full: bool) -> Iterator[str]:
 
 def _show_tokens(cfg: DataConfig, options: argparse.Namespace) -> None:
     from cogexp.data.prepare import prepare_file
+    from cogexp.evaluate.task import task_of
     from cogexp.models.source import locate
     from cogexp.models.tokenizer import load_tokenizer
     from cogexp.store import Store
@@ -150,6 +125,7 @@ def _show_tokens(cfg: DataConfig, options: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(locate(options.model, weights=False).tokenizer_folder)
     with tempfile.TemporaryDirectory() as folder:
         split = prepare_file(cfg.path, cfg, tokenizer, Store(Path(folder)), part="data")
+        console.say(task_of(split).announcement(ScoringConfig()))
         if options.json:
             _print_json(split.records)
             return

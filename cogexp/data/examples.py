@@ -31,6 +31,13 @@ class Split:
     records_key: str  # fingerprint of the records alone: the same under any tokenizer
     max_id: int  # the largest token id, or -1
     max_tokens: int  # the length of the longest example
+    answers: NDArray[np.uint64] | None = None  # for each record of chats, its answer's digest
+    labelled: bool = False  # the answers come from a column of labels
+
+    def sample(self, limit: int) -> list[int]:
+        """At most `limit` of the examples."""
+        answers = None if self.answers is None else self.answers[np.asarray(self.record_of, int)]
+        return sample_indices(len(self.examples), limit, answers, self.labelled)
 
 
 @dataclass(frozen=True)
@@ -40,8 +47,23 @@ class Data:
     test: Split | None
 
 
-def sample_indices(count: int, limit: int) -> list[int]:
-    """At most `limit` of range(count), the same in every run, so that scores can be paired."""
+def sample_indices(
+    count: int, limit: int, answers: NDArray[np.uint64] | None = None, labelled: bool = False
+) -> list[int]:
+    """At most `limit` of range(count), the same in every run, so that scores can be paired.
+
+    Where the `answers` are labels, the sample has as many different ones as it can.
+    """
     if count <= limit:
         return list(range(count))
-    return sorted(np.random.RandomState(0).choice(count, limit, replace=False).tolist())
+    order = np.random.RandomState(0).permutation(count)
+    if answers is not None and (labelled or are_labels(answers)):
+        _, firsts = np.unique(answers[order], return_index=True)
+        order = order[np.argsort(~np.isin(np.arange(count), firsts), kind="stable")]
+    return sorted(order[:limit].tolist())
+
+
+def are_labels(answers: NDArray[np.uint64]) -> bool:
+    """Whether so few answers come up so often that each is a class."""
+    _, counts = np.unique(answers, return_counts=True)
+    return 2 <= len(counts) <= len(answers) / 2 and (counts == 1).sum() <= len(answers) / 10

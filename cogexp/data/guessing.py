@@ -17,9 +17,9 @@ Cells = Mapping[str, Any]
 _ROWS_SURVEYED = 50_000
 _MOST_LABELS, _LONGEST_LABEL, _MOST_COLUMNS = 5000, 100, 64
 _LONG_DOCUMENT = 2000  # characters
-_LABEL_NAMES = (
+LABEL_NAMES = (
     *("label_text", "label_name", "label", "labels", "category", "class", "intent", "sentiment"),
-    *("emotion", "topic", "target", "tag"),
+    *("emotion", "topic", "tag"),
 )
 _BOOKKEEPING = re.compile(
     r"(.*_)?(u?u?id|idx|index|key|url|link|date|time|timestamp|created_at|file|filename|path|hash)"
@@ -51,7 +51,7 @@ class _Column:
 
     @property
     def is_named_label(self) -> bool:
-        return simplify(self.name) in _LABEL_NAMES
+        return simplify(self.name) in LABEL_NAMES
 
     def could_be_labels(self, rows: int) -> bool:
         if not self.is_plain or not self.count or max(map(len, self.values)) > _LONGEST_LABEL:
@@ -60,7 +60,7 @@ class _Column:
         if self.is_named_label and (kinds < self.count or rows < 20):
             return True
         repeats = 2 <= kinds <= min(_MOST_LABELS, 0.7 * self.count) and 2 * self.count > rows
-        bookkeeping = _BOOKKEEPING.fullmatch(name) and name.removesuffix("_id") not in _LABEL_NAMES
+        bookkeeping = _BOOKKEEPING.fullmatch(name) and name.removesuffix("_id") not in LABEL_NAMES
         return repeats and not bookkeeping
 
     def could_be_text(self) -> bool:
@@ -84,7 +84,7 @@ def labelled_columns(
     if text is None or not text.is_plain:
         return None
     if named := [column for column in labels if column.is_named_label]:
-        labels = [min(named, key=lambda column: _LABEL_NAMES.index(simplify(column.name)))]
+        labels = [min(named, key=lambda column: LABEL_NAMES.index(simplify(column.name)))]
     elif text.length > _LONG_DOCUMENT:  # documents, each with a word on where it is from
         return None
     # Beside a second text, a label may as well be a remark on a question and its answer.
@@ -104,7 +104,7 @@ def labelled_columns(
 
 def named_columns(names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, str]:
     """What the names alone say, where there need be no answer."""
-    without_labels = [name for name in names if simplify(name) not in _LABEL_NAMES]
+    without_labels = [name for name in names if simplify(name) not in LABEL_NAMES]
     for subset in (without_labels, [name for name in names if simplify(name) == "text"]):
         try:
             return dict(recognise(subset, chosen, needs_answer=False).columns)

@@ -5,7 +5,10 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from cogexp.data.examples import are_labels
 from cogexp.data.records import Records
+
+_ROWS_TO_SPARE_ONE = 5
 
 
 def choose_held_out(records: Records, fraction: float, seed: int) -> NDArray[np.bool_]:
@@ -18,8 +21,27 @@ def choose_held_out(records: Records, fraction: float, seed: int) -> NDArray[np.
         order = order[sizes[group_of[order]] <= max(wanted, len(records) // 2)]
         chosen = np.isin(group_of, group_of[order[:wanted]])
         if chosen.any() and not chosen.all():
-            return chosen
+            return _covering(chosen, records.answers, group_of, order)
     return np.zeros(len(records), bool)
+
+
+def _covering(
+    chosen: NDArray[np.bool_],
+    answers: NDArray[np.uint64],
+    group_of: NDArray[np.intp],
+    order: NDArray[np.intp],
+) -> NDArray[np.bool_]:
+    """Every label stays in training, and one with rows to spare is among those held out."""
+    if not are_labels(answers):
+        return chosen
+    labels, firsts = np.unique(answers[order], return_index=True)
+    counts = dict(zip(*np.unique(answers, return_counts=True), strict=True))
+    spare = np.array([counts[label] >= _ROWS_TO_SPARE_ONE for label in labels], bool)
+    absent = order[firsts[spare & ~np.isin(labels, answers[chosen])]]
+    chosen = chosen | np.isin(group_of, group_of[absent])
+    lost = ~np.isin(answers, answers[~chosen])
+    covered = chosen & ~np.isin(group_of, group_of[lost])
+    return covered if covered.any() else chosen
 
 
 def _stretch_starts(records: Records, wanted: int) -> NDArray[np.intp]:

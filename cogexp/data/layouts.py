@@ -34,6 +34,7 @@ class Layouts:
         self._for_names = lru_cache(maxsize=1024)(self._choose)
         self._usual: Layout | None = None
         self._labels: set[str] = set()
+        self.has_labels = False
         if not first:
             return
         seen = [names for names, _ in Counter(map(tuple, first)).most_common()]
@@ -43,6 +44,8 @@ class Layouts:
         if self._usual is None:
             assert failure is not None
             raise DataError(f"{path}: {failure}{guessing.advice(failure, first)}")
+        output = self._usual.columns.get("output", "")
+        self.has_labels = "output" in request.guessed or simplify(output) in guessing.LABEL_NAMES
         self._labels = {
             as_text(value).strip().lower()
             for cells in first

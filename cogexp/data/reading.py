@@ -43,6 +43,7 @@ class ReadCounts:
     unwanted: int = 0  # they say that they are not to be trained
     bad: Tally = field(default_factory=Tally)
     is_text: bool = False
+    labelled: bool = False  # the answers' column is one of labels
     shapes: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)  # what a chat template must show
     notes: list[str] = field(default_factory=list)
@@ -61,6 +62,10 @@ class Item:
 
     def digest(self) -> int:
         return _digest(self.json)
+
+    def answer_digest(self) -> int:
+        last = self.record.get("messages", [{}])[-1]
+        return _digest(_ENCODE([last.get("content"), last.get("tool_calls")]).encode())
 
     def prompt_digest(self) -> int:
         """The same for rows that ask the same, whatever their answers, case and spacing."""
@@ -156,6 +161,7 @@ def _read_source(
                 "Name the files of one kind, with a glob such as '*.jsonl'."
             )
         _count(item, layout.description, counts)
+        counts.labelled = counts.labelled or layouts.has_labels
         yield item
 
 

@@ -22,7 +22,7 @@ from cogexp.data.tool_lists import read_tool_list
 from cogexp.files import read_json, write_json
 from cogexp.store import Entry, Store, fingerprint
 
-VERSION = 2
+VERSION = 3
 _SCHEMA = pa.schema({"record": pa.binary(), "source": pa.string()})
 
 
@@ -33,7 +33,8 @@ class Records:
     name: str  # of the file, or the path as it was given
     entry: Entry
     counts: ReadCounts  # of the whole path
-    # One row for each record of the path: its digest, its prompt's, and whether it continues.
+    # One row for each record of the path: its digest, its prompt's, whether it continues, and
+    # its answer's digest.
     marks: NDArray[np.uint64]
     indices: NDArray[np.intp]  # the records that belong to this part, in rising order
 
@@ -47,6 +48,10 @@ class Records:
     @property
     def prompts(self) -> NDArray[np.uint64]:
         return self.marks[self.indices, 1]
+
+    @property
+    def answers(self) -> NDArray[np.uint64]:
+        return self.marks[self.indices, 3]
 
     @property
     def continues(self) -> NDArray[np.bool_]:
@@ -114,7 +119,9 @@ def _write(folder: Path, path: str, sources: Sequence[Source], request: Request)
         for item in read_items(path, sources, request, counts):
             source = item.source.encode(errors="replace")  # a file's name may be any bytes
             table.add(item.json, source, size=len(item.json))
-            marks.extend((item.digest(), item.prompt_digest(), item.continues))
+            marks.extend(
+                (item.digest(), item.prompt_digest(), item.continues, item.answer_digest())
+            )
             bar.update()
-    np.save(folder / "marks.npy", np.frombuffer(marks, np.uint64).reshape(-1, 3))
+    np.save(folder / "marks.npy", np.frombuffer(marks, np.uint64).reshape(-1, 4))
     write_json(folder / "counts.json", asdict(counts))

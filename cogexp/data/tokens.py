@@ -78,6 +78,8 @@ def tokenize(
         records_key=records.key,
         max_id=counts.max_id,
         max_tokens=counts.max_tokens,
+        answers=None if records.counts.is_text else records.answers,
+        labelled=records.counts.labelled,
     )
     return split, counts
 

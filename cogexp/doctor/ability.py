@@ -7,10 +7,10 @@ from cogexp.doctor.findings import Cause, Finding, quote
 from cogexp.doctor.patient import Patient
 from cogexp.doctor.replies import Talk
 from cogexp.doctor.samples import ORDERS
-from cogexp.evaluate.calls import Call, CallFormat
 from cogexp.evaluate.cases import Case, Expected, schemas_of
-from cogexp.evaluate.grammar import call_grammar
-from cogexp.evaluate.verdicts import Verdict, judge
+from cogexp.evaluate.tool_calls.calls import Call, CallFormat
+from cogexp.evaluate.tool_calls.grammar import call_grammar
+from cogexp.evaluate.tool_calls.verdicts import Verdict, judge
 from cogexp.llama import probe
 from cogexp.llama.jobs import Reply
 from cogexp.llama.runtime import Sampling

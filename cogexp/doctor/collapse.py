@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from cogexp.doctor import damage, tensors
 from cogexp.doctor.findings import Cause, Finding
 from cogexp.doctor.patient import Patient
+from cogexp.metrics import METRICS, Metric
 from cogexp.results import QuantResult
 
 _LEAST_ACCURACY_LOST = 0.2
@@ -31,8 +32,8 @@ def held_out_damage(quant: QuantResult, quants: Sequence[QuantResult], patient: 
         return Finding(Cause.QUANTIZATION_DAMAGE, evidence, remedy)
     best = min(holding, key=lambda level: level.bytes)
     score = ""
-    if best.tool_accuracy is not None:
-        score = f", with {best.tool_accuracy:.0%} of the calls right"
+    if (metric := _task_metric(reference)) and metric.of(best) is not None:
+        score = f", with a {metric.title} of {metric.of(best):.0%}"
     elif best.eval_loss is not None:
         score = f", with a loss of {best.eval_loss:.2f}"
     remedy = f"{best.level} is the smallest level of this run that holds up{score}."
@@ -48,11 +49,12 @@ def _losses(quant: QuantResult, reference: QuantResult) -> list[str]:
         found.append(f"its loss is {ours:.2f} ({reference.level}: {theirs:.2f})")
     elif quant.kld is not None and quant.kld > damage.DAMAGED_KLD:
         found.append(f"its KL divergence from {reference.level} is {quant.kld:.2f}")
-    ours, theirs = quant.tool_accuracy, reference.tool_accuracy
-    if (
-        ours is not None
-        and theirs is not None
-        and theirs - ours >= max(theirs / 2, _LEAST_ACCURACY_LOST)
-    ):
-        found.append(f"{ours:.0%} of its calls are right ({reference.level}: {theirs:.0%})")
+    if (metric := _task_metric(reference)) and metric.of(quant) is not None:
+        ours, theirs = metric.of(quant), metric.of(reference)
+        if theirs - ours >= max(theirs / 2, _LEAST_ACCURACY_LOST):
+            found.append(f"its {metric.title} is {ours:.0%} ({reference.level}: {theirs:.0%})")
     return found
+
+
+def _task_metric(reference: QuantResult) -> Metric | None:
+    return METRICS.get(next(iter(reference.scores), ""))

@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cogexp.data.examples import Record
-from cogexp.evaluate.calls import Call, CallFormat, same_json, show
-from cogexp.evaluate.dialects import Schemas
-from cogexp.evaluate.formats import Message, written_calls
+from cogexp.evaluate.tool_calls.calls import Call, CallFormat, same_json, show
+from cogexp.evaluate.tool_calls.dialects import Schemas
+from cogexp.evaluate.tool_calls.formats import Message, written_calls
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,13 @@ class Case:
     id: str
     messages: list[Message]  # those before the turn
     tools: list[dict[str, Any]] | None = None  # for the template to list
-    expected: Sequence[Expected] | None = None  # empty: no call is due; None: not judged
+    expected: Sequence[Expected] | None = None  # empty: no call is due; None: no tools
     schemas: Schemas = field(default_factory=dict)
     format: CallFormat | None = None  # None: the template's
     answer: str = ""  # the expected turn's text
     thoughts: str = ""  # and its reasoning before that
     source: str = ""
+    record: Record = field(default_factory=dict, compare=False)  # the whole row, for a scorer
 
 
 def schemas_of(tools: Sequence[dict[str, Any]]) -> Schemas:
@@ -65,7 +66,10 @@ def cases_of(records: Sequence[Record], described: dict[str, Schemas]) -> list[l
                 schemas.update(described.get(_system(messages), {}))
     return [
         [
-            _case(str(number), messages, turn, record.get("tools") or None, prompted)
+            replace(
+                _case(str(number), messages, turn, record.get("tools") or None, prompted),
+                record=record,
+            )
             for number, turn in enumerate(_turns(messages), 1)
         ]
         for record, messages in zip(records, chats, strict=True)
@@ -112,3 +116,8 @@ def _call(item: dict[str, Any]) -> Call:
     return Call(
         function["name"], json.loads(arguments) if isinstance(arguments, str) else arguments
     )
+
+
+def to_ask(chat: Sequence[Case]) -> list[Case]:
+    """Of one chat's turns: each where tools are on offer, or else the last."""
+    return [case for case in chat if case.expected is not None] or list(chat[-1:])

@@ -1,10 +1,13 @@
 """Means and shares, each with its uncertainty."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cogexp.results import Share
+from scipy.special import stdtrit
+
+from cogexp.results import Score
 
 _Z = 1.959964  # for 95%
 
@@ -56,12 +59,17 @@ def perplexity(loss: Estimate) -> Estimate:
     return math.exp(mean), None if stderr is None else math.exp(mean) * stderr
 
 
-def share(outcomes: Sequence[bool]) -> Share:
-    """With Wilson's interval, which stays honest at 0% and 100%."""
-    count = len(outcomes)
-    value = sum(outcomes) / count
-    pull = _Z * _Z / count
-    middle = (value + pull / 2) / (1 + pull)
-    half = _Z * math.sqrt((value * (1 - value) + pull / 4) / count) / (1 + pull)
-    low, high = min(max(middle - half, 0.0), value), max(min(middle + half, 1.0), value)
-    return Share(value, [low, high], count)
+def score_of(values: Sequence[float], is_share: bool = False) -> Score:
+    """A mean over replies. One that `is_share` lies from 0 to 1, even where its values do not."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0, 1}:  # Wilson's interval stays honest at 0% and 100%
+        pull = _Z * _Z / count
+        middle = (mean + pull / 2) / (1 + pull)
+        half = _Z * math.sqrt((mean * (1 - mean) + pull / 4) / count) / (1 + pull)
+    else:
+        spread = statistics.stdev(values) if count > 1 else abs(mean)
+        middle, half = mean, float(stdtrit(max(count - 1, 1), 0.975)) * spread / math.sqrt(count)
+    low, high = middle - half, middle + half
+    if is_share or 0 <= min(values) <= max(values) <= 1:
+        low, high = max(low, 0.0), min(high, 1.0)
+    return Score(mean, min(low, mean), max(high, mean), count)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from cogexp.chat.amend import amend_template
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.questions import Asking, Question, pose
-from cogexp.evaluate.suites import features_of
+from cogexp.evaluate.tool_calls.suites import features_of
 from cogexp.llama.child import run_in_child
 
 if TYPE_CHECKING:
@@ -32,12 +32,12 @@ def _pose(path: Path, cases: list[Case], asking: Asking) -> tuple[list[Question]
     switches = {} if asking.max_tokens else {"enable_thinking": False}
     features = features_of(cases)
     with Vocabulary(path) as vocabulary:
-        tokenizer = _FileTokenizer(vocabulary, "tools" in features)
+        tokenizer = FileTokenizer(vocabulary, "tools" in features)
         changes = amend_template(tokenizer, features, switches)
         return pose(cases, tokenizer, switches, asking), changes
 
 
-class _FileTokenizer:
+class FileTokenizer:
     """As much of a transformers tokenizer as rendering needs."""
 
     def __init__(self, vocabulary: "Vocabulary", for_tools: bool) -> None:

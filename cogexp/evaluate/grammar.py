@@ -1,4 +1,4 @@
-"""A llama.cpp grammar (GBNF) that allows only calls that fit the tools' schemas.
+"""llama.cpp grammars (GBNF) for a set of labels, and for the values of a JSON schema.
 
 It holds a reply to types, enums, required and known keys, and the lengths of lists. Bounds on
 numbers and patterns on strings are not held. The bindings have a converter too, but theirs lets
@@ -6,50 +6,38 @@ raw newlines into strings, takes an empty schema for an object, and does not esc
 """
 
 import json
+from collections.abc import Iterable
 from typing import Any
-
-from cogexp.evaluate.calls import CallFormat
-from cogexp.evaluate.dialects import Schemas
 
 _JSON = r"""
 gap ::= " "?
-comma ::= "," gap
+comma ::= "," gap pad
 integer ::= "-"? ("0" | [1-9] [0-9]{0,18})
 number ::= integer ("." [0-9]{1,18})? ([eE] [-+]? [0-9]{1,2})?
 string ::= "\"" ([^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\""
 boolean ::= "true" | "false"
 null ::= "null"
-array ::= "[" (value (comma value)*)? "]"
-object ::= "{" (string ":" gap value (comma string ":" gap value)*)? "}"
+array ::= "[" (pad value (comma value)* pad)? "]"
+object ::= "{" (pad string ":" gap value (comma string ":" gap value)* pad)? "}"
 value ::= object | array | string | number | boolean | null
 """
+ANY_ORDER = "x-any-order"  # in a schema of ours: the keys of this object have no fixed order
 _TYPES = ("integer", "number", "string", "boolean", "null", "array", "object")
 _MOST_COUNTED = 64  # llama.cpp spells out each repetition, so larger counts are not held
 
 
-def call_grammar(schemas: Schemas, form: CallFormat, optional: bool, several: bool) -> str:
-    """`optional` allows plain text instead of a call, and `several` more calls than one."""
-    rules = _Rules()
-    choices = [
-        f"{_literal('{')} {_key(form.name_key)} {_constant(name)} comma "
-        f"{_key(form.arguments_key)} {rules.arguments(schema)} {_literal('}')}"
-        for name, schema in schemas.items()
-    ]
-    body = rules.add(" | ".join(choices))
-    if form.listed:
-        body = rules.add(f'"[" {body} {f"(comma {body})*" if several else ""} "]"')
-    opening = _literal(form.opening + form.padding)
-    closing = _literal(form.padding + form.closing if form.closing else "")
-    block = rules.add(f"{opening} {body} {closing}")
-    root = f'{block} ("\\n" {block})*' if several and not form.listed else block
-    if optional:
-        # Text must not hold what starts a call, or it would let a malformed call through.
-        banned = "".join(f"\\U{ord(mark):08x}" for mark in "{" + (form.opening[:1] or "["))
-        root = f"{root} | [^{banned}]+"
-    return f"root ::= {root}\n{rules.text()}{_JSON}"
+def choice_grammar(choices: Iterable[str]) -> str:
+    """One of these texts, and nothing else."""
+    return f"root ::= {' | '.join(map(literal, choices))}\n"
 
 
-class _Rules:
+def json_grammar(schema: dict[str, Any], spread: bool) -> str:
+    """`spread` allows JSON that is indented over several lines."""
+    rules = Rules()
+    return rules.grammar(rules.of(schema), spread)
+
+
+class Rules:
     def __init__(self) -> None:
         self._bodies: list[str] = []
         self._root: Any = {}
@@ -59,12 +47,14 @@ class _Rules:
         self._bodies.append(body)
         return f"r{len(self._bodies) - 1}"
 
-    def text(self) -> str:
-        return "\n".join(f"r{index} ::= {body}" for index, body in enumerate(self._bodies))
+    def grammar(self, root: str, spread: bool = False) -> str:
+        own = "".join(f"r{index} ::= {body}\n" for index, body in enumerate(self._bodies))
+        pad = r'("\n" [ \t]{0,40})?' if spread else '""'
+        return f"root ::= {root}\n{own}pad ::= {pad}{_JSON}"
 
-    def arguments(self, schema: dict[str, Any]) -> str:
+    def of(self, schema: dict[str, Any]) -> str:
         self._root, self._references = schema, {}
-        return self._rule({"type": "object", **schema})
+        return self._rule(schema)
 
     def _rule(self, schema: Any) -> str:
         """The name of a rule for the values of a schema."""
@@ -74,7 +64,7 @@ class _Rules:
             return self._reference(schema["$ref"])
         if "const" in schema or schema.get("enum"):
             values = [schema["const"]] if "const" in schema else schema["enum"]
-            return self.add(" | ".join(map(_constant, values)))
+            return self.add(" | ".join(map(constant, values)))
         kind = schema.get("type", "object" if "properties" in schema else None)
         if isinstance(kind, list) and kind:
             return self.add(" | ".join(self._rule({**schema, "type": item}) for item in kind))
@@ -103,30 +93,36 @@ class _Rules:
         if most == 0:
             return self.add('"[]"')
         counts = f"{max(least - 1, 0)},{max(most, least) - 1 if most <= _MOST_COUNTED else ''}"
-        return self.add(f'"[" ({item} (comma {item}){{{counts}}}){"" if least else "?"} "]"')
+        return self.add(
+            f'"[" (pad {item} (comma {item}){{{counts}}} pad){"" if least else "?"} "]"'
+        )
 
     def _object(self, schema: dict[str, Any]) -> str:
         """Keys come in the schema's order, and optional ones may be left out."""
         required = schema["required"] if isinstance(schema.get("required"), list) else []
         if not schema["properties"] and schema.get("additionalProperties"):
             return "object"
+        if schema.get(ANY_ORDER):
+            pairs = (f"{key_rule(k)} {self._rule(v)}" for k, v in schema["properties"].items())
+            pair, most = self.add(" | ".join(pairs)), min(len(schema["properties"]), _MOST_COUNTED)
+            return self.add(f'"{{" (pad {pair} (comma {pair}){{0,{most - 1}}} pad)? "}}"')
         # From the last key back: what may come when no key has been written, and when one has.
         first = later = '""'
         for key, inner in reversed(schema["properties"].items()):
-            pair = f"{_key(key)} {self._rule(inner)}"
+            pair = f"{key_rule(key)} {self._rule(inner)}"
             first = self.add(f"{pair} {later}" + ("" if key in required else f" | {first}"))
             later = self.add(f"(comma {pair}){'' if key in required else '?'} {later}")
-        return self.add(f'"{{" {first} "}}"')
+        return self.add(f'"{{" pad {first} pad "}}"')
 
 
-def _key(name: str) -> str:
-    return f'{_constant(name)} ":" gap'
+def key_rule(name: str) -> str:
+    return f'{constant(name)} ":" gap'
 
 
-def _constant(value: Any) -> str:
-    return _literal(json.dumps(value, ensure_ascii=False))
+def constant(value: Any) -> str:
+    return literal(json.dumps(value, ensure_ascii=False))
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     plain = (c if c >= " " and c not in '"\\' else f"\\x{ord(c):02x}" for c in text)
     return f'"{"".join(plain)}"'

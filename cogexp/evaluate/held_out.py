@@ -1,4 +1,4 @@
-"""Putting a sample of the held-out examples on a sheet."""
+"""Putting a sample of the held-out examples into a workload."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,61 +7,77 @@ from typing import Any
 import numpy as np
 
 from cogexp.data.examples import Example, Split
-from cogexp.evaluate.cases import Case, cases_of
+from cogexp.evaluate.cases import Case, cases_of, to_ask
 from cogexp.evaluate.questions import SAMPLE_TOKENS, Question
-from cogexp.evaluate.sheet import Sheet
-from cogexp.evaluate.suites import DESCRIBED
+from cogexp.evaluate.tool_calls.suites import DESCRIBED
+from cogexp.evaluate.workload import Workload
 from cogexp.llama.jobs import Job
 from cogexp.results import ExampleResult
 
-SAMPLE_REPLIES = 16  # where no calls are judged
-_TEXT_PROMPT_TOKENS = 32
+FEWEST_EXAMPLES, MOST_EXAMPLES = 128, 1000
+# What the default sample may hold. A reply is written a token at a time, so it counts threefold.
+_CHARACTERS, _REPLY_COST = 200_000, 3
+_TEXT_SAMPLES, _TEXT_PROMPT_TOKENS = 16, 32
 
 Pose = Callable[[Sequence[Case]], list[Question]]
 
 
+def sample_of(split: Split, limit: int | None) -> list[int]:
+    """Without a limit: as many examples as are quick to score, by any tokenizer's count."""
+    some = [split.records[split.record_of[at]] for at in split.sample(FEWEST_EXAMPLES)]
+    if limit is None and some and "messages" in some[0]:
+        cost = sum(
+            len(turn["content"] + str(turn.get("tool_calls", "")))
+            * (_REPLY_COST if turn["role"] == "assistant" else 1)
+            for record in some
+            for turn in record["messages"]
+            if turn["role"] != "system"
+        )
+        # What rows share is read once.
+        shared = {
+            str(
+                [
+                    x["messages"][0]["content"] * (x["messages"][0]["role"] == "system"),
+                    x.get("tools", ""),
+                ]
+            )
+            for x in some
+        }
+        cost += sum(map(len, shared))
+        limit = min(max(_CHARACTERS * len(some) // cost, FEWEST_EXAMPLES), MOST_EXAMPLES)
+    return split.sample(limit or FEWEST_EXAMPLES)
+
+
 def add_held_out(
-    sheet: Sheet, split: Split, indices: list[int], tokenizer: Any, pose: Pose, judge: bool
-) -> list[Question]:
-    """Add the examples at `indices`, and with `judge` every turn of their chats that has tools."""
+    workload: Workload,
+    split: Split,
+    indices: list[int],
+    tokenizer: Any,
+    pose: Pose,
+    with_calls: bool,
+) -> None:
+    """Add the examples at `indices`, and the turns of their chats that are to be replied to."""
     by_record: dict[int, list[int]] = {}
     for index in indices:
         by_record.setdefault(int(split.record_of[index]), []).append(index)
     chats = cases_of([split.records[record] for record in by_record], DESCRIBED)
-    asked = _cases_to_ask(chats, judge)
+    asked = [[x for x in to_ask(chat) if with_calls or x.expected is None] for chat in chats]
     sources = [split.examples[members[0]].source for members in by_record.values()]
-    posed = pose(
-        [
-            replace(case, source=source)
-            for cases, source in zip(asked, sources, strict=True)
-            for case in cases
-        ]
-    )
-    waiting = iter(posed)
-    samples = SAMPLE_REPLIES if not posed else 0
-    for members, cases in zip(by_record.values(), asked, strict=True):
-        questions = [next(waiting) for _ in cases]
+    cases = zip(asked, sources, strict=True)
+    waiting = iter(pose([replace(case, source=source) for chat, source in cases for case in chat]))
+    samples = _TEXT_SAMPLES if split.answers is None else 0
+    for members, chat in zip(by_record.values(), asked, strict=True):
+        questions = [next(waiting) for _ in chat]
         for index in members:
             example = split.examples[index]
             line = ExampleResult("", str(index), source=example.source)
             job = Job(example.ids.tolist(), np.flatnonzero(example.trained).tolist())
-            if samples and not cases:
+            if samples:
                 samples -= 1
                 job = _with_continuation(job, line, tokenizer)
-            sheet.add(line, job, _take_last_answered(questions, example))
+            workload.add(line, job, _take_last_answered(questions, example))
         for question in questions:
-            sheet.add(ExampleResult("", f"{members[0]}.{question.case.id}"), question=question)
-    return posed
-
-
-def _cases_to_ask(chats: list[list[Case]], judge: bool) -> list[list[Case]]:
-    judged = [[case for case in chat if judge and case.expected is not None] for chat in chats]
-    if any(judged):
-        return judged
-    shown = [at for at, chat in enumerate(chats) if chat][:SAMPLE_REPLIES]
-    return [
-        [replace(chat[-1], expected=None)] if at in shown else [] for at, chat in enumerate(chats)
-    ]
+            workload.add(ExampleResult("", f"{members[0]}.{question.case.id}"), question=question)
 
 
 def _take_last_answered(questions: list[Question], example: Example) -> Question | None:

@@ -1,19 +1,21 @@
 """Everything that is asked of llama.cpp about one file, in one child process."""
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
 from cogexp import console
 from cogexp.errors import DataError
-from cogexp.evaluate.predictions import Scorer, Sums
+from cogexp.evaluate.estimates import Sum
+from cogexp.evaluate.predictions import Predictions, Sums
 from cogexp.evaluate.text import chunks, scored_positions
 from cogexp.llama.child import report, run_in_child
 from cogexp.llama.header import read_shards
@@ -56,6 +58,19 @@ class Measured:
     sums: list[Sums]  # for each job
     replies: list[Reply]
     text: Sums | None
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        def sums(values: dict[str, Any]) -> Sums:
+            # JSON has null for a total that is not a number.
+            known: Iterator[dict[str, Any]] = (
+                {k: math.nan if v is None else v for k, v in x.items()} for x in values.values()
+            )
+            return Sums(*(Sum(**part) for part in known))
+
+        replies = [Reply(**reply) for reply in saved["replies"]]
+        text = saved["text"] and sums(saved["text"])
+        return cls(Speed(**saved["speed"]), list(map(sums, saved["sums"])), replies, text)
 
 
 def trained_context(path: Path) -> int:
@@ -101,9 +116,16 @@ def _time(work: Work) -> Speed:
     return Speed(prompt / (middle - start), len(reply) / (end - middle), memory / 1e9, threads)
 
 
-def _scorer(work: Work, vocabulary: int, name: str) -> closing[Scorer]:
+def _predictions(work: Work, vocabulary: int, name: str) -> closing[Predictions]:
     path = work.predictions / f"{name}.predictions" if work.predictions else None
-    return closing(Scorer(vocabulary, path, work.is_reference))
+    return closing(Predictions(vocabulary, path, work.is_reference))
+
+
+def batched_runtime(runtime: Runtime, jobs: Sequence[Job]) -> Runtime:
+    longest = max(max(job.given, (job.prompt_length or 0) + (job.max_tokens or 0)) for job in jobs)
+    sequences = min(_SEQUENCES, len(jobs))
+    context = min(longest + _SPARE_CONTEXT, longest * sequences)
+    return replace(runtime, context=context, sequences=sequences, batch=_BATCH)
 
 
 def _run_jobs(work: Work) -> tuple[list[Sums], list[Reply]]:
@@ -114,17 +136,17 @@ def _run_jobs(work: Work) -> tuple[list[Sums], list[Reply]]:
     sums, replies = [Sums() for _ in jobs], [Reply() for _ in jobs]
     if not jobs:
         return sums, replies
-    longest = max(max(job.given, (job.prompt_length or 0) + (job.max_tokens or 0)) for job in jobs)
-    sequences = min(_SEQUENCES, len(jobs))
-    context = min(longest + _SPARE_CONTEXT, longest * sequences)
-    runtime = replace(work.runtime, context=context, sequences=sequences, batch=_BATCH)
-    with Model(work.path, runtime) as model, _scorer(work, model.size, "examples") as scorer:
+    runtime = batched_runtime(work.runtime, jobs)
+    with (
+        Model(work.path, runtime) as model,
+        _predictions(work, model.size, "examples") as predictions,
+    ):
 
         def count(index: int, at: int, logits: "Logits") -> None:
-            scorer.add(index, jobs[index].ids, at, logits, sums[index])
+            predictions.add(index, jobs[index].ids, at, logits, sums[index])
 
         for index, reply in run_jobs(model, jobs, work.sampling, count):
-            scorer.finish(index, jobs[index].ids)
+            predictions.finish(index, jobs[index].ids)
             replies[index] = reply
             report(1)
     return sums, replies
@@ -135,17 +157,20 @@ def _score_text(work: Work, text: Path) -> Sums:
     from cogexp.llama.model import Model
 
     sums, length = Sums(), work.runtime.context
-    with Model(work.path, work.runtime) as model, _scorer(work, model.size, "text") as scorer:
+    with (
+        Model(work.path, work.runtime) as model,
+        _predictions(work, model.size, "text") as predictions,
+    ):
 
         def count(number: int, ids: list[int], _: int, at: int, logits: "Logits") -> None:
-            scorer.add(number, ids, at, logits, sums)
+            predictions.add(number, ids, at, logits, sums)
 
         tokenize = partial(model.tokenize, parse_special=False)
         pieces = chunks(text, tokenize, length, model.bos if model.adds_bos else None)
         for number, ids in enumerate(islice(pieces, work.max_chunks)):
             job = Job(ids, scored_positions(length))
             list(run_jobs(model, [job], work.sampling, partial(count, number, ids)))
-            scorer.finish(number, ids)
+            predictions.finish(number, ids)
             report(1)
     if not sums.loss.count:
         raise DataError(

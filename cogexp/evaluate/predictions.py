@@ -32,7 +32,7 @@ class Sums:
     agreement: Sum = field(default_factory=Sum)
 
 
-class Scorer:
+class Predictions:
     """Scores numbered sequences, whose rows come in order but mixed with those of others.
 
     With `keep`, it writes its predictions to `path`. Otherwise it compares with those there.

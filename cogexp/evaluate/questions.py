@@ -1,23 +1,23 @@
-"""Turning cases into prompts for llama.cpp, and its replies into lines of examples.jsonl."""
+"""Turning cases into prompts for llama.cpp, each with a limit on its reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cogexp.chat.renderer import Renderer, encode
 from cogexp.chat.sandbox import TemplateRefusal
 from cogexp.errors import DataError
-from cogexp.evaluate.calls import CallFormat
 from cogexp.evaluate.cases import Case
-from cogexp.evaluate.formats import template_format
-from cogexp.evaluate.giving_up import GiveUp
-from cogexp.evaluate.grammar import call_grammar
-from cogexp.evaluate.verdicts import NO_CALL, STEPS, Verdict, judge
+from cogexp.evaluate.scorers import Attempt
+from cogexp.evaluate.task import Task
+from cogexp.evaluate.tool_calls.calls import CallFormat
+from cogexp.evaluate.tool_calls.early_stop import LostCall, LostJson
+from cogexp.evaluate.tool_calls.formats import template_format
+from cogexp.evaluate.tool_calls.grammar import call_grammar
 from cogexp.llama.jobs import Job, Reply
-from cogexp.results import ExampleResult
 
 SAMPLE_TOKENS = 48  # of a reply that is only shown
-_SPARE_TOKENS = 48  # beyond twice the expected call, or four times in a wordy dialect
+_SPARE_TOKENS = 48  # beyond twice the expected answer, or four times a call in a wordy dialect
 _NO_CALL_TOKENS = 64
 UNREADABLE_FORMAT = (
     "The chat template writes tool calls in a form that cogexp cannot read, so none are judged."
@@ -28,75 +28,64 @@ UNREADABLE_FORMAT = (
 class Question:
     case: Case
     prompt: list[int]
-    format: CallFormat | None  # None: the reply is not judged
+    format: CallFormat | None  # None: no call is judged
     expected: str
     max_tokens: int
-    may_give_up: bool = False
+    is_over: Callable[[str, int], bool] | None = None
     too_long: str | None = None  # why the model cannot be asked
     grammar: str | None = None
 
-    def jobs(self) -> list[Job]:
-        """The job for a free reply, then that for a reply under the grammar, if there is one."""
-        if self.too_long:
-            return []
+    def job(self, held: bool = False) -> Job | None:
+        """For a free reply, or one that is `held` to the grammar. None where there is none."""
+        if self.too_long or (held and not self.grammar):
+            return None
         job = Job(self.prompt, prompt_length=len(self.prompt), max_tokens=self.max_tokens)
-        due = tuple(item.call.name for item in self.case.expected or ())
-        free = replace(job, is_over=GiveUp(due)) if self.may_give_up else job
-        return [free, replace(job, grammar=self.grammar)] if self.grammar else [free]
+        return replace(job, grammar=self.grammar) if held else replace(job, is_over=self.is_over)
 
-    def fill(self, line: ExampleResult, replies: Sequence[Reply]) -> None:
-        """Add the replies to `jobs` to a line, with their verdicts."""
-        line.source = line.source or self.case.source
-        line.prompt, line.expected = self.case.messages[-1].get("content"), self.expected
-        line.reply = replies[0].text if replies else None
-        if self.format is None:
-            return
-        verdict = self._verdict(replies[0] if replies else None)
-        line.correct, line.correct_lenient = verdict.correct, verdict.lenient
-        line.failed_step, line.reason = verdict.failed_step, verdict.reason
-        line.call_due = bool(self.case.expected)
-        if self.grammar:
-            line.grammar_reply = replies[1].text if replies else None
-            line.correct_grammar = self._verdict(replies[1] if replies else None).correct
-
-    def _verdict(self, reply: Reply | None) -> Verdict:
-        assert self.format is not None
+    def attempt(self, reply: Reply | None) -> Attempt:
         if reply is None or reply.stop == "invalid":
-            step = STEPS[0] if self.case.expected else NO_CALL
-            return Verdict(step, self.too_long or "the model's logits are not numbers", False)
-        return judge(self.case, self.format, reply.text, ended=reply.stop == "end")
+            trouble = self.too_long or "the model's logits are not numbers"
+            return Attempt(self.case, self.expected, "", False, self.format, trouble)
+        return Attempt(self.case, self.expected, reply.text, reply.stop == "end", self.format)
 
 
 @dataclass(frozen=True)
 class Asking:
     context: int  # the most tokens that the model can hold
-    grammar: bool = False
+    task: Task
     max_tokens: int | None = None  # None: by the expected answer
+    with_grammar: bool = False
+    grammar: str | None = None  # for the cases that offer no tools
 
 
 def pose(
     cases: Sequence[Case], tokenizer: Any, template_kwargs: Mapping[str, Any], asking: Asking
 ) -> list[Question]:
-    """Cases that need the template's format are not judged if it cannot be read."""
+    """Cases that need the template's format of call are not judged if it cannot be read."""
     if not cases:
         return []
     render = Renderer(tokenizer, template_kwargs)
-    judged = [case for case in cases if case.expected is not None]
-    native = native_format(render) if any(case.format is None for case in judged) else None
-    # Decided for the whole suite, so that a grammar tells nothing about one case's answer.
-    optional = any(not case.expected for case in judged)
-    several = any(len(case.expected or ()) > 1 for case in judged)
+    calling = [case for case in cases if case.expected is not None]
+    native = native_format(render) if any(case.format is None for case in calling) else None
+    # Decided for all cases, so that neither a grammar nor a limit tells anything of one's answer.
+    optional = any(not case.expected for case in calling)
+    several = any(len(case.expected or ()) > 1 for case in calling)
+    labels = asking.task.answers if asking.task.kind == "label" else ()
+    longest_label = max((len(encode(tokenizer, label)) for label in labels), default=0)
     questions = []
     for case in cases:
         try:
-            prompt = encode(tokenizer, render(case.messages, case.tools, prompt=True))
+            text = render(case.messages, case.tools, prompt=True)
         except TemplateRefusal as error:
             raise DataError(f"{case.source or f'Case {case.id}'}: {error}.") from error
         form = None if case.expected is None else case.format or native
-        question = _question(case, prompt, form, tokenizer, asking)
-        if form and asking.grammar and case.schemas and not form.dialect:
-            grammar = call_grammar(case.schemas, form, optional, several)
-            question = replace(question, grammar=grammar)
+        question = _question(case, encode(tokenizer, text), form, tokenizer, asking, longest_label)
+        if asking.with_grammar and case.expected is None:
+            question = replace(question, grammar=asking.grammar)
+        elif asking.with_grammar and form and case.schemas and not form.dialect:
+            question = replace(
+                question, grammar=call_grammar(case.schemas, form, optional, several)
+            )
         questions.append(question)
     return questions
 
@@ -109,20 +98,34 @@ def native_format(render: Renderer) -> CallFormat | None:
 
 
 def _question(
-    case: Case, prompt: list[int], form: CallFormat | None, tokenizer: Any, asking: Asking
+    case: Case,
+    prompt: list[int],
+    form: CallFormat | None,
+    tokenizer: Any,
+    asking: Asking,
+    longest_label: int,
 ) -> Question:
-    expected, limit = case.answer, SAMPLE_TOKENS
-    if form and case.expected:
-        if case.format is None:
-            expected = f"{expected}\n{form.write([item.call for item in case.expected])}".lstrip()
-        limit = (4 if form.dialect else 2) * len(encode(tokenizer, expected)) + _SPARE_TOKENS
-    elif form:
-        limit = _NO_CALL_TOKENS
-    if form and case.thoughts:
-        limit += 2 * len(encode(tokenizer, case.thoughts))
+    expected = case.answer
+    if form and case.expected and case.format is None:
+        expected = f"{expected}\n{form.write([item.call for item in case.expected])}".lstrip()
+    length = len(encode(tokenizer, expected))
+    is_over: Callable[[str, int], bool] | None = None
+    if form:
+        limit = (4 if form.dialect else 2) * length + _SPARE_TOKENS
+        limit = limit if case.expected else _NO_CALL_TOKENS
+        if not form.opening:
+            is_over = LostCall(tuple(item.call.name for item in case.expected or ()))
+    elif longest_label and "</think>" not in expected:
+        limit = max(longest_label, length) + 2
+    else:
+        limit = 2 * length + _SPARE_TOKENS
+        is_over = LostJson() if asking.task.kind == "json" else None
+    if case.thoughts:
+        limit += 2 * len(encode(tokenizer, case.thoughts)) + _SPARE_TOKENS * (not form)
+    if case.thoughts or asking.max_tokens:
+        is_over = None
     too_long = None
     if len(prompt) >= asking.context:
         too_long = f"the prompt has {len(prompt)} tokens, and the context holds {asking.context}"
     limit = min(asking.max_tokens or limit, asking.context - len(prompt))
-    may_give_up = form is not None and not (form.opening or case.thoughts or asking.max_tokens)
-    return Question(case, prompt, form, expected, limit, may_give_up, too_long)
+    return Question(case, prompt, form, expected, limit, is_over, too_long)

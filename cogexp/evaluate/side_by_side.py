@@ -1,23 +1,38 @@
 """Scoring anyone's files, outside a run."""
 
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from cogexp import console
-from cogexp.errors import CogexpError, ConfigError
-from cogexp.evaluate.cases import Case
-from cogexp.evaluate.estimates import over_tokens
+from cogexp.config.data import DataConfig
+from cogexp.config.scoring import ScoringConfig
+from cogexp.data.examples import sample_indices
+from cogexp.data.reading import ReadCounts, read_items
+from cogexp.data.rows import whole_request
+from cogexp.data.sources import find_sources
+from cogexp.data.summary import reading_lines
+from cogexp.errors import CogexpError, ConfigError, DataError
+from cogexp.evaluate.cases import Case, cases_of, to_ask
+from cogexp.evaluate.exam import Exam, Outcome
 from cogexp.evaluate.file_prompts import pose_for_file
-from cogexp.evaluate.measure import TEXT_CONTEXT, Work, measure, trained_context
+from cogexp.evaluate.measure import TEXT_CONTEXT, trained_context
 from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking
-from cogexp.evaluate.sheet import Sheet, summarize
-from cogexp.llama.header import HeaderError, read_shards, shard_paths
-from cogexp.llama.metadata import impossible_values
+from cogexp.evaluate.scorers import Scorer, load_scorers
+from cogexp.evaluate.task import Task, task_from
+from cogexp.evaluate.tool_calls.suites import DESCRIBED
+from cogexp.evaluate.workload import Workload
+from cogexp.llama.files import GgufFile
+from cogexp.llama.header import read_shards, shard_paths
+from cogexp.llama.metadata import check_metadata
 from cogexp.llama.runtime import Runtime, Sampling
 from cogexp.llama.weights import weigh
 from cogexp.results import ExampleResult, QuantResult
+from cogexp.store import Entry, Store, fingerprint
 
 
 @dataclass(frozen=True)
@@ -25,21 +40,32 @@ class Settings:
     text: Path | None = None
     max_chunks: int | None = None
     cases: list[Case] = field(default_factory=list)
-    grammar: bool = False
-    max_reply_tokens: int | None = None
+    task: Task = field(default_factory=lambda: Task("tool_calls", has_calls=True))
+    scoring: ScoringConfig = field(default_factory=ScoringConfig)
     sampling: Sampling = field(default_factory=Sampling)
     context: int | None = None
-    threads: int | None = None
-    gpu_layers: int | str = "auto"
 
 
-@dataclass
-class Scored:
-    result: QuantResult  # with `error` set, the file could not be scored
-    lines: list[ExampleResult]
+def read_cases(cfg: DataConfig, limit: int | None) -> tuple[Task, list[Case]]:
+    """What a data file asks, from all its rows or a sample of them."""
+    request, counts = whole_request(cfg.path, cfg), ReadCounts()
+    items = list(read_items(cfg.path, find_sources(cfg.path, request), request, counts))
+    for line in reading_lines(cfg.path, counts, len(items) - len({x.digest() for x in items})):
+        console.say(line)
+    if counts.is_text:
+        raise DataError(f"{cfg.path} is plain text, which has no answers. Give it as --text.")
+    answers = np.array([item.answer_digest() for item in items], np.uint64)
+    sample = sample_indices(len(items), limit or len(items), answers, counts.labelled)
+    chats = cases_of([items[at].record for at in sample], DESCRIBED)
+    cases = [
+        replace(case, id=f"{at + 1}.{case.id}", source=items[at].source)
+        for at, chat in zip(sample, chats, strict=True)
+        for case in to_ask(chat)
+    ]
+    return task_from([item.record for item in items], counts.labelled), cases
 
 
-def score_files(files: Sequence[Path], reference: Path | None, settings: Settings) -> list[Scored]:
+def score_files(files: Sequence[Path], reference: Path | None, settings: Settings) -> list[Outcome]:
     """A given reference comes first. Without one, it is the file with the most bits a weight."""
     paths = _models([reference, *files] if reference else files)
     for path in paths:
@@ -51,18 +77,29 @@ def score_files(files: Sequence[Path], reference: Path | None, settings: Setting
         compared = set()
     else:
         console.say(f"KL divergence and top-token agreement are measured against {chosen}.")
-    scored: dict[Path, Scored] = {}
+    outcomes: dict[Path, Outcome] = {}
     with tempfile.TemporaryDirectory(prefix="cogexp-") as folder:
+        store = Store(Path(folder), quiet=True)
+        scorers = load_scorers(settings.task, settings.scoring, store) if settings.cases else []
+        kept: Entry | bool = True  # the chosen file's predictions, once it has made them
         for path in sorted(paths, key=lambda path: path != chosen):
-            predictions = Path(folder) if path in compared else None
-            is_reference = path == chosen and predictions is not None
-            scored[path] = _score_or_fail(path, predictions, is_reference, settings)
-            text = scored[path].result.text
-            if path == chosen and text is None:
-                compared = set()
-            if path in compared and text and text.top1_agreement is None:
+            file = GgufFile(path, fingerprint(str(path)), weigh(path).level)
+            try:
+                exam = _exam(path, settings, scorers, store)
+                against = path in compared and kept
+                outcomes[path] = outcome = _with_text_figures(exam.take(file, against, path.name))
+                kept = exam.replies(file, True, path.name) if against is True else kept
+                outcome.result.error = str(outcome.scorer_error) if outcome.scorer_error else None
+            except CogexpError as error:  # the other files' scores are still worth having
+                failed = QuantResult(level=file.level, bytes=weigh(path).bytes, error=str(error))
+                outcomes[path], compared = Outcome(failed), compared if path != chosen else set()
+            result = outcomes[path].result
+            result.path = str(path)
+            if result.error:
+                console.fail(result.error)
+            if path in compared and result.text and result.text.top1_agreement is None:
                 console.warn(f"{path} has other tokens than the reference, so it is not compared.")
-    return [scored[path] for path in paths]
+    return [outcomes[path] for path in paths]
 
 
 def _models(files: Sequence[Path]) -> list[Path]:
@@ -86,58 +123,39 @@ def _shapes(path: Path) -> set[tuple[str, tuple[int, ...]]]:
     return {(item.name, item.shape) for item in tensors if item.name != "output.weight"}
 
 
-def _score_or_fail(
-    path: Path, predictions: Path | None, is_reference: bool, settings: Settings
-) -> Scored:
-    try:
-        return _score(path, predictions, is_reference, settings)
-    except CogexpError as error:  # the other files' scores are still worth having
-        console.fail(str(error))
-        weights = weigh(path)
-        failed = QuantResult(level=weights.level, path=str(path), bytes=weights.bytes)
-        return Scored(replace(failed, error=str(error)), [])
-
-
-def _score(path: Path, predictions: Path | None, is_reference: bool, settings: Settings) -> Scored:
-    if wrong := impossible_values(read_shards(path)[0]):
-        raise HeaderError(path, "; ".join(wrong.values()))
-    longest, weights = trained_context(path), weigh(path)
-    sheet = _sheet(path, weights.level, settings.context or longest, settings)
+def _exam(path: Path, settings: Settings, scorers: Sequence[Scorer], store: Store) -> Exam:
+    check_metadata(path)
+    cfg, longest, workload = settings.scoring, trained_context(path), Workload()
+    if settings.cases:
+        grammar = next(filter(None, (x.grammar() for x in scorers if cfg.grammar)), None)
+        asking = Asking(
+            settings.context or longest, settings.task, cfg.max_reply_tokens, cfg.grammar, grammar
+        )
+        questions, changes = pose_for_file(path, settings.cases, asking)
+        for change in changes:
+            console.say(f"{path.name}: {change}")
+        readable = [x for x in questions if x.format or x.case.expected is None]
+        if len(readable) < len(questions):
+            console.warn(f"{path.name}: {UNREADABLE_FORMAT}")
+        for question in readable:
+            workload.add(ExampleResult("", question.case.id), question=question)
     context = settings.context or min(TEXT_CONTEXT, longest)
-    work = Work(
-        path,
-        Runtime(settings.threads, context, gpu_layers=settings.gpu_layers),
-        sheet.jobs,
-        settings.sampling,
-        settings.text,
-        settings.max_chunks,
-        predictions,
-        is_reference,
+    runtime = Runtime(cfg.threads, context, gpu_layers=cfg.gpu_layers)
+    return Exam(
+        workload, scorers, store, runtime, settings.text, settings.max_chunks, settings.sampling
     )
-    measured = measure(work, path.name)
-    lines = sheet.lines(measured)
-    result = replace(summarize(weights, measured, lines), path=str(path))
-    if (
-        result.text and measured.text
-    ):  # with no held-out examples, the text's figures are the file's
-        figures = asdict(result.text)
-        del figures["tokens"]
-        result = replace(result, **figures)
-        result.eval_loss, result.eval_loss_stderr = over_tokens(measured.text.loss)
-    return Scored(result, lines)
 
 
-def _sheet(path: Path, level: str, context: int, settings: Settings) -> Sheet:
-    sheet = Sheet()
-    if not settings.cases:
-        return sheet
-    asking = Asking(context, settings.grammar, settings.max_reply_tokens)
-    questions, changes = pose_for_file(path, settings.cases, asking)
-    for change in changes:
-        console.say(f"{path.name}: {change}")
-    if any(question.format is None for question in questions):
-        console.warn(f"{path.name}: {UNREADABLE_FORMAT}")
-    for question in questions:
-        if question.format:
-            sheet.add(ExampleResult(level, question.case.id), question=question)
-    return sheet
+def _with_text_figures(outcome: Outcome) -> Outcome:
+    """With no held-out examples, the text's figures are the file's."""
+    result, text = outcome.result, outcome.result.text
+    if text:
+        outcome.result = result = replace(
+            result, **{k: v for k, v in asdict(text).items() if k != "tokens"}
+        )
+    if text and text.perplexity:
+        result.eval_loss = math.log(text.perplexity)
+        result.eval_loss_stderr = (
+            text.perplexity_stderr and text.perplexity_stderr / text.perplexity
+        )
+    return outcome

@@ -1,42 +1,44 @@
 """The stage that scores a run's files in llama.cpp."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cogexp import console
 from cogexp.chat.amend import amend_template
 from cogexp.chat.renderer import added_bos
+from cogexp.config.data import DataConfig
+from cogexp.config.rules import check_choice
 from cogexp.config.scoring import ScoringConfig
-from cogexp.data.examples import Split, sample_indices
-from cogexp.errors import ConfigError, DataError
+from cogexp.data.examples import Data, Split
+from cogexp.data.prepare import prepare_file
+from cogexp.errors import ConfigError, DataError, ScorerError
 from cogexp.evaluate.cases import Case
-from cogexp.evaluate.held_out import add_held_out
-from cogexp.evaluate.measure import TEXT_CONTEXT, Work, measure, trained_context
+from cogexp.evaluate.exam import Exam, Outcome
+from cogexp.evaluate.held_out import MOST_EXAMPLES, add_held_out, sample_of
+from cogexp.evaluate.marking import baseline
+from cogexp.evaluate.measure import TEXT_CONTEXT, trained_context
 from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking, Question, pose
-from cogexp.evaluate.sheet import Sheet, summarize
-from cogexp.evaluate.suites import features_of, load_suite
+from cogexp.evaluate.scorers import Scorer, load_scorers
+from cogexp.evaluate.task import Task, task_of
 from cogexp.evaluate.text import check_text, chunks
-from cogexp.files import read_json, write_json
+from cogexp.evaluate.tool_calls.suites import features_of, load_suite
+from cogexp.evaluate.workload import Workload
 from cogexp.llama.files import GgufFile
-from cogexp.llama.runtime import Runtime, llama_backends, llama_version
-from cogexp.llama.weights import weigh
+from cogexp.llama.runtime import Runtime
+from cogexp.metrics import GRAMMAR, PER_TOKEN
 from cogexp.results import (
     ExampleResult,
     QuantResult,
-    finite,
-    from_json,
-    read_examples,
-    write_examples,
+    TaskResult,
 )
-from cogexp.store import Entry, Store, content_hash, fingerprint
+from cogexp.store import Store, fingerprint
 
-VERSION = 1
-_SCORES_FILE = "scores.json"
+_GENERAL_EXAMPLES = 64
 
 
 def check_scoring(cfg: ScoringConfig) -> None:
@@ -46,7 +48,9 @@ def check_scoring(cfg: ScoringConfig) -> None:
     if cfg.text:
         check_text(Path(cfg.text).expanduser())
     if cfg.tools:
-        load_suite(cfg.tools, cfg.mcp, cfg.max_examples).warn_of_unlisted_tools("gguf_eval.mcp")
+        load_suite(cfg.tools, cfg.mcp, cfg.max_examples or MOST_EXAMPLES).warn_of_unlisted_tools(
+            "gguf_eval.mcp"
+        )
 
 
 def check_text_length(cfg: ScoringConfig, tokenizer: Any, context: int | None) -> None:
@@ -60,126 +64,156 @@ def check_text_length(cfg: ScoringConfig, tokenizer: Any, context: int | None) -
         )
 
 
-def scoring_key(held_out: Split, cfg: ScoringConfig) -> str:
-    """Runs that share this key were asked the same questions, so their scores can be ranked."""
-    suite = load_suite(cfg.tools, cfg.mcp, cfg.max_examples).cases if cfg.tools else None
-    sample = sample_indices(len(held_out.examples), cfg.max_examples)
-    return fingerprint([held_out.records_key, sample, suite and _identity(suite)])
+class Examiner:
+    """Scores a run's files on its held-out, test and general data. Make it before training."""
 
+    def __init__(
+        self, data: Data, tokenizer: Any, data_cfg: DataConfig, cfg: ScoringConfig, store: Store
+    ) -> None:
+        self.cfg, self._store = cfg, store
+        self.task = task_of(data.train)
+        self.scorers = load_scorers(self.task, cfg, store)
+        self.summary = TaskResult(
+            self.task.scorers(cfg), self.task.why, commonest=self.task.commonest
+        )
+        self.scorer_error: ScorerError | None = None
+        kwargs, alone = data_cfg.template_kwargs, replace(cfg, text=None, tools=None, mcp=None)
+        self._papers = {
+            "eval": _Paper(data.eval, tokenizer, kwargs, cfg, self.task, self.scorers, store)
+        }
+        if data.test is not None:
+            self._papers["test"] = replace(self._papers["eval"], split=data.test, cfg=alone)
+        if cfg.general:
+            own = copy(tokenizer)  # these rows must not amend the model's template
+            unrelated = replace(data_cfg, system=None, tools=None, columns={})
+            split = prepare_file(cfg.general, unrelated, own, store, part="general")
+            auto = replace(
+                alone,
+                scorers="auto",
+                judge=None,
+                grammar=False,
+                max_examples=min(cfg.max_examples or _GENERAL_EXAMPLES, _GENERAL_EXAMPLES),
+            )
+            task = task_of(split)
+            self._papers["general"] = _Paper(
+                split, own, kwargs, auto, task, load_scorers(task, auto, store), store
+            )
 
-def score(
-    file: GgufFile,
-    reference: GgufFile,
-    held_out: Split,
-    tokenizer: Any,
-    template_kwargs: Mapping[str, Any],
-    cfg: ScoringConfig,
-    store: Store,
-    label: str | None = None,
-) -> tuple[QuantResult, list[ExampleResult]]:
-    """Score a file, and compare its predictions with those of `reference`, which may be itself.
+    @property
+    def key(self) -> str:
+        """Runs that share this key were asked the same questions, so their scores can be ranked."""
+        paper = self._papers["eval"]
+        suite = _identity(paper.suite) if paper.suite else None
+        return fingerprint([paper.split.records_key, paper.sample, suite])
 
-    `label` names the file to the user, where its level would not tell it from another.
-    """
-    exam = _Exam(held_out, tokenizer, template_kwargs, cfg, trained_context(reference.path))
-    if file.key == reference.key:
-        entry = exam.scores(file, None, store, label or file.level)
-    else:
-        kept = exam.scores(reference, None, store, reference.level)
-        entry = exam.scores(file, kept, store, label or file.level)
-    result = from_json(QuantResult, read_json(entry.path / _SCORES_FILE))
-    lines = [replace(x, level=file.level, method=file.method) for x in read_examples(entry.path)]
-    return replace(result, level=file.level, method=file.method), lines
+    @property
+    def grammar(self) -> str | None:
+        """The one that held every reply, once a file has been scored."""
+        grammars = {question.grammar for question in self._papers["eval"].questions}
+        return grammars.pop() if len(grammars) == 1 else None
+
+    def check_metric(self, name: str, known: Collection[str] = ()) -> None:
+        """The names of a user's own metrics are `known` only once a file has been scored."""
+        if not known and not all(scorer.metrics for scorer in self.scorers):
+            return
+        free = [metric for scorer in self.scorers for metric in scorer.metrics]
+        held = [
+            scorer.metrics[0] + GRAMMAR
+            for scorer in self.scorers
+            if scorer.metrics and self.cfg.grammar
+        ]
+        check_choice("pick.metric", name, ["auto", *PER_TOKEN, *free, *held, *known])
+
+    def score(
+        self, file: GgufFile, reference: GgufFile, label: str | None = None
+    ) -> tuple[QuantResult, list[ExampleResult]]:
+        """Score a file, and compare its predictions with those of `reference`, which may be itself.
+
+        `label` names a file that does not ship, where its level would not tell it from another.
+        """
+        outcomes = {
+            name: paper.take(file, reference, label) for name, paper in self._papers.items()
+        }
+        result = outcomes["eval"].result
+        for name, outcome in outcomes.items():
+            self.scorer_error = self.scorer_error or outcome.scorer_error
+            if name != "eval":
+                setattr(result, name, outcome.result.quality())
+            for line in outcome.lines:
+                line.split = name
+        self._summarize(outcomes["eval"])
+        return result, [line for outcome in outcomes.values() for line in outcome.lines]
+
+    def _summarize(self, outcome: Outcome) -> None:
+        summary = self.summary
+        summary.metric = summary.metric or next(iter(outcome.result.scores), None)
+        summary.lower_is_better = [x for scorer in self.scorers for x in scorer.lower_is_better]
+        if summary.commonest is not None and not summary.baseline:
+            summary.baseline = baseline(outcome.answered, self.scorers, summary.commonest)
 
 
 @dataclass
-class _Exam:
-    held_out: Split
+class _Paper:
+    """One set of examples, posed once for all files."""
+
+    split: Split
     tokenizer: Any
     template_kwargs: Mapping[str, Any]
     cfg: ScoringConfig
-    context: int
+    task: Task
+    scorers: Sequence[Scorer]
+    store: Store
 
-    @cached_property
-    def suite(self) -> list[Case]:
-        cfg = self.cfg
-        return load_suite(cfg.tools, cfg.mcp, cfg.max_examples).cases if cfg.tools else []
+    def __post_init__(self) -> None:
+        cfg, limit = self.cfg, self.cfg.max_examples or MOST_EXAMPLES
+        self.suite = load_suite(cfg.tools, cfg.mcp, limit).cases if cfg.tools else []
+        self.sample = sample_of(self.split, cfg.max_examples)
+        self._exam: Exam | None = None
 
-    @cached_property
-    def text(self) -> Path | None:
-        return Path(self.cfg.text).expanduser() if self.cfg.text else None
+    @property
+    def questions(self) -> list[Question]:
+        return self._exam.workload.questions if self._exam else []
 
-    @cached_property
-    def inputs(self) -> dict[str, Any]:
-        cfg = self.cfg
-        return {
-            "version": VERSION,
-            "llama": llama_version(),
-            "held_out": [self.held_out.key, self.held_out.records_key],
-            "max_examples": cfg.max_examples,
-            "template": fingerprint([self.tokenizer.chat_template, dict(self.template_kwargs)]),
-            "text": self.text and [content_hash(self.text), cfg.text_chunks],
-            "tools": _identity(self.suite),
-            "grammar": cfg.grammar,
-            "max_reply_tokens": cfg.max_reply_tokens,
-            # A GPU rounds differently, and is far faster.
-            "gpu_layers": [cfg.gpu_layers, llama_backends()],
-        }
+    def take(self, file: GgufFile, reference: GgufFile, label: str | None) -> Outcome:
+        exam = self._exam = self._exam or self._posed(trained_context(reference.path))
+        if label and file.key == reference.key:  # nothing is compared with it
+            return replace(exam, text=None).take(file, False, label)
+        kept = file.key == reference.key or exam.replies(reference, True, reference.level)
+        return exam.take(file, kept, label or file.level)
 
-    def scores(self, file: GgufFile, reference: Entry | None, store: Store, label: str) -> Entry:
-        def make(folder: Path) -> None:
-            sheet = self._sheet(announce=reference is None)
-            work = Work(
-                file.path,
-                Runtime(
-                    self.cfg.threads,
-                    context=min(TEXT_CONTEXT, self.context),
-                    gpu_layers=self.cfg.gpu_layers,
-                ),
-                sheet.jobs,
-                text=self.text,
-                max_chunks=self.cfg.text_chunks,
-                predictions=reference.path if reference else folder,
-                is_reference=reference is None,
-            )
-            measured = measure(work, label)
-            lines = sheet.lines(measured)
-            result = summarize(weigh(file.path), measured, lines)
-            write_json(folder / _SCORES_FILE, finite(asdict(result)))
-            write_examples(folder, lines)
-
-        inputs = {**self.inputs, "file": file.key, "reference": reference and reference.key}
-        return store.get("scores", inputs, make, f"the scores of {label}")
-
-    def _sheet(self, announce: bool) -> Sheet:
-        cfg, sheet = self.cfg, Sheet()
-        asking = Asking(self.context, cfg.grammar, cfg.max_reply_tokens)
-
-        def posed(cases: Sequence[Case]) -> list[Question]:
-            return pose(cases, self.tokenizer, self.template_kwargs, asking)
-
-        indices = sample_indices(len(self.held_out.examples), cfg.max_examples)
-        asked = add_held_out(sheet, self.held_out, indices, self.tokenizer, posed, not self.suite)
-        for question in self._suite_questions(asking, announce):
-            sheet.add(ExampleResult("", f"tools:{question.case.id}"), question=question)
-            asked.append(question)
-        if announce and any(x.format is None and x.case.expected is not None for x in asked):
+    def _posed(self, context: int) -> Exam:
+        cfg, workload = self.cfg, Workload()
+        grammar = next(filter(None, (x.grammar() for x in self.scorers if cfg.grammar)), None)
+        asking = Asking(context, self.task, cfg.max_reply_tokens, cfg.grammar, grammar)
+        posed = partial(
+            pose, tokenizer=self.tokenizer, template_kwargs=self.template_kwargs, asking=asking
+        )
+        add_held_out(workload, self.split, self.sample, self.tokenizer, posed, not self.suite)
+        for question in self._suite_questions(asking):
+            workload.add(ExampleResult("", f"tools:{question.case.id}"), question=question)
+        if any(x.format is None and x.case.expected is not None for x in workload.questions):
             console.warn(UNREADABLE_FORMAT)
-        return sheet
+        if cfg.grammar and workload.questions and not workload.held_jobs:
+            console.warn("gguf_eval.grammar holds only labels, JSON and tool calls in JSON.")
+        runtime = Runtime(cfg.threads, min(TEXT_CONTEXT, context), gpu_layers=cfg.gpu_layers)
+        text = Path(cfg.text).expanduser() if cfg.text else None
+        return Exam(workload, self.scorers, self.store, runtime, text, cfg.text_chunks)
 
-    def _suite_questions(self, asking: Asking, announce: bool) -> list[Question]:
+    def _suite_questions(self, asking: Asking) -> list[Question]:
         """The suite may need more of the template than the training data did."""
         if not self.suite:
             return []
         tokenizer = copy(self.tokenizer)
         changes = amend_template(tokenizer, features_of(self.suite), self.template_kwargs)
-        if announce:
-            console.say(f"Judging {len(self.suite):,} cases of gguf_eval.tools, and no others.")
-        if announce and changes:
+        console.say(
+            f"Judging the calls of {len(self.suite):,} cases of gguf_eval.tools, and no others."
+        )
+        if changes:
             console.warn(f"For gguf_eval.tools only: {' '.join(changes)}")
         return pose(self.suite, tokenizer, self.template_kwargs, asking)
 
 
 def _identity(cases: list[Case]) -> str:
     """Where the file lies changes no score. The order of a schema's keys changes the prompt."""
-    return fingerprint(json.dumps([asdict(replace(case, source="")) for case in cases]))
+    parts = [asdict(replace(case, source="")) for case in cases]
+    return fingerprint(json.dumps([{k: v for k, v in x.items() if k != "record"} for x in parts]))

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from cogexp import console
 from cogexp.errors import ConfigError
 from cogexp.launch.naming import LAUNCH_VARIABLE
+from cogexp.results import CARD_FILE, is_card
 
 EARLIER = ".earlier"
 _MADE = ("model", "adapter", "gguf", "checkpoints", "samples")
@@ -23,6 +24,7 @@ INPUT_KEYS = (
     *("model.name", "model.tokenizer", "trainer.resume_from", "store"),
     *("data.path", "data.eval_path", "data.test_path", "data.tools"),
     *("gguf_eval.text", "gguf_eval.tools", "gguf_eval.calibration"),
+    *("gguf_eval.judge", "gguf_eval.general"),
 )
 
 Inputs = Iterable[tuple[str, Any]]
@@ -40,6 +42,7 @@ def clear_run(folder: Path, inputs: Inputs, keep: str = "") -> None:
     """Set aside what an earlier run left in `folder`, but for the part named `keep`."""
     inputs = list(inputs)
     parts = [folder / name for name in (*_MADE, *_RECORDS) if name != keep]
+    parts += filter(is_card, [folder / CARD_FILE])
     # A run may go on from a checkpoint in its own folder.
     resumed = [value for key, value in inputs if key == "trainer.resume_from" and value]
     if any(_is_within(Path(str(value)), folder / "checkpoints") for value in resumed):

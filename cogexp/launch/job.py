@@ -20,16 +20,17 @@ from cogexp.files import write_text
 from cogexp.launch.folders import clear_run, inputs_of
 from cogexp.launch.hint import tuning_hint
 from cogexp.launch.naming import LAUNCH_VARIABLE, job_name, sweep_name
+from cogexp.launch.sweep import Refusal
 from cogexp.libraries import quieten
 from cogexp.loggers import check_logger, open_logger
-from cogexp.results import RESULT_FILE, RunResult, write_examples, write_result
+from cogexp.results import RESULT_FILE, RunResult, read_result, write_examples, write_result
 from cogexp.store import Store
 
 _TRACEBACK_FILE = "traceback.txt"
 
 
 def run_job(config: DictConfig) -> float:
-    """Returns what Optuna minimises: the held-out loss of the run's last file.
+    """Returns what Optuna minimises: how far the run's last file falls short, by `pick.metric`.
 
     In a sweep a failure is recorded and gives infinity. Raised, it would hide the other jobs'.
     """
@@ -39,8 +40,9 @@ def run_job(config: DictConfig) -> float:
     under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if under_torchrun and in_sweep:
         # Should a job fail in the first process alone, the others would wait for it forever.
-        console.fail("A sweep cannot run under torchrun. Use a launcher, such as +launcher=slurm.")
-        raise SystemExit(2)
+        raise Refusal from ConfigError(
+            "A sweep cannot run under torchrun. Use a launcher, such as +launcher=slurm."
+        )
     if under_torchrun and int(os.environ["RANK"]) > 0:
         _assist(read_config(config)[0], folder)
         return math.nan
@@ -48,19 +50,21 @@ def run_job(config: DictConfig) -> float:
         clear_run(folder, inputs_of(config), keep=".hydra")
     result = RunResult()
     try:
-        _run(*read_config(config), folder, result, hydra if in_sweep else None)
+        cfg, values = read_config(config)
+        _run(cfg, values, folder, result, hydra if in_sweep else None)
     except (Exception, KeyboardInterrupt) as error:
         failure = _explain(error, folder)
         result.status, result.error = "failed", str(failure)
         _write_failure(folder, result)
         if isinstance(error, KeyboardInterrupt):
             raise
+        if not in_sweep:
+            raise Refusal from failure
         console.fail(result.error)
-        if not in_sweep:  # Hydra would add a line of its own to any other exception
-            raise SystemExit(2 if isinstance(failure, ConfigError) else 1) from error
         return math.inf
-    scored = result.quants[-1] if result.quants else result.train
-    return math.inf if scored is None or scored.eval_loss is None else scored.eval_loss
+    from cogexp.report.summary import objective
+
+    return objective(folder, cfg.pick)
 
 
 def read_config(config: DictConfig) -> tuple[Config, dict[str, Any]]:
@@ -100,7 +104,11 @@ def _run(
             write_examples(folder, pipeline.examples)
             write_result(folder, result)
             log_run(logger, folder)
-            return write_run_report(folder, cfg.pick, hint)
+            # A metric that turned out not to exist must not cost the report of a failed run.
+            pick = cfg.pick if result.status == "ok" else replace(cfg.pick, metric="auto")
+            closing = write_run_report(folder, pick, hint)
+            result.pick = read_result(folder).pick
+            return closing
 
         try:
             pipeline.run()

@@ -27,7 +27,7 @@ def quoted(argument: str) -> str:
     if _takes_text(key.lstrip("+")):
         _refuse_split_text(key, value)
         if any(_PLAIN_NUMBER.fullmatch(part) for part in parts):  # 2024_01 would become 202401
-            return f"{key}={','.join(map(_in_quotes, parts))}"
+            return f"{key}={','.join(map(in_quotes, parts))}"
     if value[:1] in ("[", "{"):
         return argument
     try:
@@ -35,11 +35,11 @@ def quoted(argument: str) -> str:
         OverridesParser.create().parse_overrides([argument])
     except (OverrideParseException, HydraException):
         if not re.fullmatch(r"[a-z_]+\(.*\)", value):
-            return f"{key}={','.join(map(_in_quotes, parts))}"
+            return f"{key}={','.join(map(in_quotes, parts))}"
     return argument
 
 
-def _in_quotes(text: str) -> str:
+def in_quotes(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
 
 
@@ -61,7 +61,7 @@ def _refuse_split_text(key: str, value: str) -> None:
     is_call = re.fullmatch(r"[a-z_]+\(.*\)|.*\$\{.*", value)
     is_one = (", " in value and not is_call) or ("," in value and os.path.exists(value))  # noqa: PTH110
     if is_one or value[:1] in ("[", "{"):
-        word = f"{key}={_in_quotes(value)}"
+        word = f"{key}={in_quotes(value)}"
         typed = shlex.quote(word) if re.search(r'["$`!\\]', word) else f'"{word}"'
         raise ConfigError(
             f"Hydra reads {key}={value} as several values. For one, quote it twice: {typed}"

@@ -57,8 +57,10 @@ class NoteSweep(Callback):
     """
 
     started: ClassVar[list[Sweep]] = []
+    folder: ClassVar[Path] = Path()  # of the latest run or sweep
 
     def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        NoteSweep.folder = Path(config.hydra.run.dir).absolute()
         with _ending_on_error():
             if int(os.environ.get("RANK", 0)) == 0:
                 clear_run(Path(config.hydra.run.dir), inputs_of(config))
@@ -70,11 +72,12 @@ class NoteSweep(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         with _ending_on_error():
             clear_sweep(Path(config.hydra.sweep.dir), [*inputs_of(config), *_swept_inputs(config)])
-        self.started.append(Sweep(Path(config.hydra.sweep.dir).absolute(), config))
+        NoteSweep.folder = Path(config.hydra.sweep.dir).absolute()
+        self.started.append(Sweep(NoteSweep.folder, config))
 
 
 class Refusal(BaseException):
-    """Carries an error out of a callback. Hydra would turn an `Exception` into a warning."""
+    """Carries an error out of Hydra, which adds to an `Exception`, or makes a warning of it."""
 
 
 @contextmanager

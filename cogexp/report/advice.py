@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cogexp import console
-from cogexp.report.pick import MOST_EXAMPLES
+from cogexp.metrics import describe
+from cogexp.report.differences import clip
 from cogexp.report.ranking import TOO_BIG, Ranking
 from cogexp.report.replies import find_replies
 from cogexp.report.rows import Row
 from cogexp.report.runs import UNFINISHED
 from cogexp.report.seeds import over_seeds
-from cogexp.report.settings import LR, show
+from cogexp.report.settings import FOLDER, LR, SEED, Settings, of_training, show
 
 _TRAIN_AGAIN = "Try more trainer.epochs, or another optimizer.lr."
 
@@ -33,11 +34,11 @@ def advise(ranking: Ranking, rows: Sequence[Row]) -> Advice:
     score = f"{ranking.metric.title} {ranking.metric.show(ranking.value(pick))}"
     what = f"{pick.name}, {console.size(pick.scores.bytes)}, {score}"
     notes = [*_on_test(ranking), *_on_edge(ranking, rows), *_cautions(ranking, pick, rows)]
-    notes += _on_replies(ranking)
+    notes += [*_on_task(ranking, pick), *_on_replies(ranking)]
     if ranking.decided:
-        notes = [*_on_more_examples(ranking), *notes]
+        notes = [*_on_open_files(ranking), *notes]
         return Advice("decided", f"Pick{on}: {what}", _why_decided(ranking, pick), notes)
-    reason = " ".join([_why_undecided(ranking), *_on_more_examples(ranking)])
+    reason = " ".join([_why_undecided(ranking), *_on_open_files(ranking)])
     return Advice("undecided", f"Pick{on} (undecided): {what}", reason, notes)
 
 
@@ -100,26 +101,30 @@ def _why_undecided(ranking: Ranking) -> str:
     )
 
 
-def _on_more_examples(ranking: Ranking) -> Iterator[str]:
-    file, more = ranking.open_file, ranking.more_examples
-    if file is None:
-        return
-    about = f"{file.name}, {console.size(file.scores.bytes)}"
-    if more is None:
+def _on_open_files(ranking: Ranking) -> Iterator[str]:
+    metric = ranking.metric
+    for file in sorted(ranking.open_files, key=lambda row: row.gap or 0)[:2]:
+        assert file.gap is not None and file.gap_interval is not None
+        low, high = (metric.show_gap(end) for end in file.gap_interval)
         yield (
-            f"{about}, lies so near the tolerance that {MOST_EXAMPLES:,} examples would not "
-            f"settle it. Change {ranking.metric.tolerance_key}."
+            f"These examples cannot separate {file.name}, {console.size(file.scores.bytes)}, from "
+            f"{_the_best(ranking)}: it scored {metric.show_gap(file.gap)} behind, and its true gap "
+            f"may be anywhere from {low.split()[0]} to {high}."
         )
+
+
+def _on_task(ranking: Ranking, file: Row) -> Iterator[str]:
+    if ranking.fallback:
+        yield f"Files are ranked by {ranking.metric.title}, since {ranking.fallback}."
+    task = file.run.result.task
+    if task.commonest is None or not (bar := task.baseline.get(task.metric or "")):
         return
-    outcome = "good enough" if (file.gap or 0) < ranking.tolerance else "too far behind"
-    limit = file.run.config.get("gguf_eval.max_examples")
-    capped = isinstance(limit, int) and limit < ranking.examples + more
-    yield (
-        f"About {more:,} more held-out examples like these would show {about}, to be {outcome}"
-        + (" (raise gguf_eval.max_examples too)." if capped else ".")
-    )
-    if ranking.metric.is_accuracy:
-        yield "With old and new cases together in gguf_eval.tools, nothing is trained again."
+    metric = describe(task.metric or "")
+    always = f"Always answering {clip(task.commonest, 40)} scores {metric.write(bar.value)}"
+    if (metric.of(file.scores) or 0) <= bar.high:
+        yield f"{always}, so {file.name} is not shown to have learnt the task."
+    else:
+        yield f"{always}."
 
 
 def _on_replies(ranking: Ranking) -> Iterator[str]:
@@ -128,8 +133,13 @@ def _on_replies(ranking: Ranking) -> Iterator[str]:
         return
     if replies.all_empty:
         yield f"Every reply of {replies.file.name} is empty. Too few training steps can do that."
+    elif replies.mostly_cut_off:
+        yield (
+            f"Most replies of {replies.file.name} were cut off before they ended. If they are only "
+            "long, raise gguf_eval.max_reply_tokens; if they never stop, train for longer."
+        )
     elif ranking.pick and not replies.judged:
-        yield "A low loss does not make an answer right: read the sample replies in the report."
+        yield "A good score does not make an answer right: read the sample replies in the report."
 
 
 def _on_test(ranking: Ranking) -> Iterator[str]:
@@ -152,9 +162,13 @@ def _on_test(ranking: Ranking) -> Iterator[str]:
 
 def _on_edge(ranking: Ranking, rows: Sequence[Row]) -> Iterator[str]:
     # A rate that diverged was tried too: it closes the range on its side.
+    assert ranking.pick is not None
+    alike = _but_for_the_rate(ranking.pick)
     tried = [row for row in rows if row in ranking.files or row.is_trouble]
+    tried = [row for row in tried if _but_for_the_rate(row) == alike]
     rates = {rate for row in tried if isinstance(rate := row.settings.get(LR), int | float)}
     models = [row for row in ranking.scored if row.is_reference] or ranking.scored
+    models = [row for row in models if row in tried]
     groups = [group for group in over_seeds(models) if group.settings.get(LR) in rates]
     if len(rates) < 2 or not groups:
         return
@@ -170,6 +184,10 @@ def _on_edge(ranking: Ranking, rows: Sequence[Row]) -> Iterator[str]:
             f"Before quantization the best learning rate is {show(best)}, the {side} one tried. "
             f"A better one may lie beyond the range: try {LR}={show(float(f'{beyond:.0e}'))} too."
         )
+
+
+def _but_for_the_rate(row: Row) -> Settings:
+    return {k: v for k, v in of_training(row.settings).items() if k not in (LR, SEED, FOLDER)}
 
 
 def _cautions(ranking: Ranking, pick: Row, rows: Sequence[Row]) -> Iterator[str]:

@@ -100,7 +100,7 @@ def _pick_json(ranking: Ranking, advice: Advice) -> dict[str, Any]:
         "tolerance": ranking.tolerance,
         "max_mb": ranking.cfg.max_mb,
         "examples": ranking.examples,
-        "more_examples": ranking.more_examples,
+        "more_examples": None,  # release 0.1.0 estimated it, from gaps that were mostly noise
         "file": ranking.pick and row_json(ranking.pick),
         "best": ranking.best and row_json(ranking.best),
         "test": test and {"score": test.score, "examples": test.examples, "outcome": test.outcome},
@@ -108,7 +108,8 @@ def _pick_json(ranking: Ranking, advice: Advice) -> dict[str, Any]:
 
 
 def _seeds_json(group: SeedGroup) -> dict[str, Any]:
-    spreads = {key: group.spread(key) for key in ("eval_loss", "tool_accuracy")}
+    keys = ("eval_loss", "tool_accuracy", *group.rows[0].scores.scores)
+    spreads = {key: group.spread(key) for key in keys}
     return {
         "settings": group.settings,
         "level": group.level,

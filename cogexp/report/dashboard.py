@@ -9,6 +9,7 @@ from cogexp.loggers import Logger
 from cogexp.loggers.backend import flatten
 from cogexp.report.charts import all_charts
 from cogexp.report.comparison import Comparison, flat_rows
+from cogexp.report.replies import across_answers
 from cogexp.report.rows import FILE, Row, build_rows
 from cogexp.report.runs import load_run
 from cogexp.results import QuantResult, RunResult
@@ -39,6 +40,8 @@ def log_run(logger: Logger, folder: Path) -> None:
 def _summary(result: RunResult) -> dict[str, Any]:
     summary: dict[str, Any] = {"status": result.status, "error": result.error}
     summary |= _figures(asdict(result.untrained), "untrained/")
+    summary |= {f"untrained/{name}": x.value for name, x in result.untrained.scores.items()}
+    summary |= {f"baseline/{name}": x.value for name, x in result.task.baseline.items()}
     if train := result.train:
         summary["parameters"] = train.parameters
         summary |= _figures(asdict(train), "training/")
@@ -53,7 +56,7 @@ def _summary(result: RunResult) -> dict[str, Any]:
 
 def _file_figures(quant: QuantResult, prefix: str) -> dict[str, Any]:
     values = {**asdict(quant), "size_mb": quant.bytes / 1e6, "test": None}
-    return _figures(values, prefix)
+    return _figures(values | {name: x.value for name, x in quant.scores.items()}, prefix)
 
 
 def _figures(values: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -72,6 +75,7 @@ def _sample_replies(rows: Sequence[Row]) -> list[list[Any]]:
         return {row.examples[key].reply for row in files if key in row.examples}
 
     keys = [key for key in files[0].examples if replies(key) != {None}]
+    keys = [line.id for line in across_answers([files[0].examples[key] for key in keys])]
     keys.sort(key=lambda key: len(replies(key)) == 1)
     return [
         [row.level, *(getattr(row.examples[key], name) for name in _REPLY_FIELDS)]

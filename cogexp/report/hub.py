@@ -1,5 +1,6 @@
 """Pushing a model, its GGUF files and a model card to the Hugging Face Hub."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from cogexp import console
 from cogexp.config.hub import HubConfig
 from cogexp.errors import CogexpError, ConfigError, hub_reason
+from cogexp.files import read_json
+from cogexp.models.download import ADAPTER_CONFIG
 from cogexp.report.model_card import model_card
 from cogexp.report.runs import Run, load_run
 from cogexp.store import ENTRY_FILE
@@ -76,6 +79,7 @@ def _push(files: Mapping[str, Path], cfg: HubConfig, run: Run | None, folder: Pa
         card = model_card(address.repo_id, list(files), run).encode()
         # A run's own figures replace the README that peft or transformers left in the folder.
         content = {**files, "README.md": card} if run else {"README.md": card, **files}
+        content |= {x: _without_local_base(files[x]) for x in files if x.endswith(ADAPTER_CONFIG)}
         size = console.size(sum(path.stat().st_size for path in files.values()))
         console.say(f"Pushing {size} to {address.repo_id} on the Hub.")
         api.create_commit(
@@ -97,6 +101,14 @@ def _push(files: Mapping[str, Path], cfg: HubConfig, run: Run | None, folder: Pa
             "Delete what belongs to another model."
         )
     return str(address)
+
+
+def _without_local_base(path: Path) -> bytes:
+    config = read_json(path)
+    base = str(config.get("base_model_name_or_path") or "")
+    if base and Path(base).expanduser().exists():
+        config["base_model_name_or_path"] = Path(base).name
+    return json.dumps(config, indent=2).encode()
 
 
 def _client(cfg: HubConfig) -> Any:

@@ -32,14 +32,11 @@ class Gaps:
     def mean(self) -> float:
         return float(np.mean(self.values * self.weights))
 
-    def chance_above(self, limit: float, growth: float = 1.0) -> float:
-        """The p-value against a true gap of `limit` or more. Any above a half is given as 1.
-
-        `growth` asks what it would be with that many times the examples, if they were alike.
-        """
+    def chance_above(self, limit: float) -> float:
+        """The p-value against a true gap of `limit` or more. Any above a half is given as 1."""
         excess = self.weights * (self.values - limit)
         terms = np.append(excess, max(self.worst - limit, self.stretch * excess.max()))
-        return _chance_positive(terms, np.append(np.full(len(excess), growth), 1.0))
+        return _chance_positive(terms)
 
     def upper_bound(self, alpha: float) -> float:
         top = max(self.worst, float(self.values.max()))
@@ -50,18 +47,18 @@ class Gaps:
         )
 
 
-def _chance_positive(terms: Values, counts: Values) -> float:
-    """P(sum of terms[i] * Gamma(counts[i]) > 0), by the saddlepoint approximation r*.
+def _chance_positive(terms: Values) -> float:
+    """P(sum of terms[i] * Exponential(1) > 0), by the saddlepoint approximation r*.
 
     Sampling would need 100,000 draws for each pair of files, and its verdict could flicker.
     """
     if terms.max() <= 0:
         return 0.0
     terms = terms / terms.max()
-    if counts @ terms >= -1e-4 * math.sqrt(counts @ terms**2):
+    if terms.sum() >= -1e-4 * math.sqrt(terms @ terms):
         return 1.0
-    saddle = brentq(lambda s: counts @ (terms / (1 - s * terms)), 0.0, 1 - 1e-13, xtol=1e-15)
-    root = math.sqrt(2 * (counts @ np.log1p(-saddle * terms)))
-    slope = saddle * math.sqrt(counts @ (terms / (1 - saddle * terms)) ** 2)
+    saddle = brentq(lambda s: (terms / (1 - s * terms)).sum(), 0.0, 1 - 1e-13, xtol=1e-15)
+    root = math.sqrt(2 * np.log1p(-saddle * terms).sum())
+    slope = saddle * math.sqrt(((terms / (1 - saddle * terms)) ** 2).sum())
     chance = math.erfc((root + math.log(slope / root) / root) / math.sqrt(2)) / 2
     return chance if chance < 0.5 else 1.0

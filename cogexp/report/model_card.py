@@ -5,47 +5,95 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cogexp.report.columns import fallback_note, measured, with_untrained
+from cogexp import console
+from cogexp.files import write_text
+from cogexp.metrics import describe, measured
+from cogexp.report.columns import fallback_note, with_untrained
 from cogexp.report.rows import level_name
 from cogexp.report.runs import Run
 from cogexp.report.settings import show
-from cogexp.results import RunResult
+from cogexp.results import CARD_FILE, CARD_MARK, RunResult, is_card
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
 _TRAINING_KEYS = ("optimizer.lr", "trainer.global_batch_size", "model.lora_rank", "seed")
 
 
-def model_card(repo_id: str, files: Sequence[str], run: Run | None = None) -> str:
-    """`files` are the names in the repository. Without a run, the card has no figures."""
-    from huggingface_hub import ModelCardData
+def write_card(run: Run) -> None:
+    """Into the run folder, and for its adapter in place of peft's, which has local paths."""
+    path = run.folder / CARD_FILE
+    if path.exists() and not is_card(path):  # the user's own
+        path = run.folder / "MODEL_CARD.md"
+    files = [Path(quant.path).name for quant in run.result.quants]
+    files += [file.name for file in run.folder.glob("model/config.json")]
+    write_text(path, model_card(None, files, run))
+    if (run.folder / "adapter").is_dir():
+        base = _base_model(run)
+        front = _front_matter(run, library_name="peft", tags=["cogexp", "lora"])
+        words = f"A LoRA adapter for {base or 'a local model'}, trained with cogexp."
+        write_text(run.folder / "adapter" / CARD_FILE, f"{front}\n\n{words}\n")
 
-    base = _base_model(run.config) if run else None
-    has_gguf = any(name.endswith(".gguf") for name in files)
-    metadata = ModelCardData(
-        base_model=base,
+
+def model_card(repo_id: str | None, files: Sequence[str], run: Run | None = None) -> str:
+    """`files` are the names in the repository. Without a run, the card has no figures.
+
+    Without a `repo_id`, it is for the run's own folder.
+    """
+    base = _base_model(run) if run else None
+    front = _front_matter(
+        run,
         library_name="transformers" if "config.json" in files else None,
-        pipeline_tag="text-generation",
-        tags=["cogexp", *["gguf"] * has_gguf],
+        tags=["cogexp", *["gguf"] * any(name.endswith(".gguf") for name in files)],
     )
     origin = f"Fine-tuned from [{base}](https://huggingface.co/{base})" if base else "Trained"
-    parts = [f"---\n{metadata.to_yaml()}\n---", f"# {repo_id.rpartition('/')[2]}"]
-    parts.append(f"{origin} with cogexp.")
+    data = Path(show(run.config.get("data.path"))).stem if run else ""
+    title = repo_id.rpartition("/")[2] if repo_id else f"A model for {_plain(data)}"
+    parts = [front, f"# {title}", f"{origin} {CARD_MARK}"]
     if run is not None:
-        parts += [*_scores(run.result), *_training(run)]
+        if licence := run.result.origin.license:
+            parts[-1] += f" The base model's licence is {_plain(licence)}."
+        parts += [*_pick(run.result), *_scores(run.result), *_prompt(run), *_training(run)]
     parts += _usage(repo_id, files, run)
     return "\n\n".join(parts) + "\n"
 
 
-def _base_model(config: dict[str, Any]) -> str | None:
-    name = str(config.get("model.name") or "")
+def _front_matter(run: Run | None, **values: Any) -> str:
+    from huggingface_hub import ModelCardData
+
+    if run:
+        values |= {"base_model": _base_model(run), "license": run.result.origin.license}
+    return f"---\n{ModelCardData(pipeline_tag='text-generation', **values).to_yaml()}\n---"
+
+
+def _base_model(run: Run) -> str | None:
+    name = run.result.origin.base or str(run.config.get("model.name") or "")
     return name if _HUB_ID.fullmatch(name) and not Path(name).exists() else None
+
+
+def _pick(result: RunResult) -> list[str]:
+    quant = next((x for x in result.quants if result.pick and x.path == result.pick.path), None)
+    if result.pick is None or quant is None:
+        return []
+    metric = describe(result.pick.metric, result.quants)
+    return [
+        f"**Pick: `{Path(quant.path).name}`**, {console.size(quant.bytes)}, with a "
+        f"{_plain(metric.title)} of {metric.estimate(quant)}."
+    ]
+
+
+def _prompt(run: Run) -> list[str]:
+    if not (prompt := run.result.origin.prompt):
+        return []
+    fence = "`" * max([3, *(len(marks) + 1 for marks in re.findall("`+", prompt))])
+    note = "The GGUF files hold this as their chat template. Replies were scored at temperature 0."
+    return ["## Prompt format", f"{fence}\n{prompt}\n{fence}", note]
 
 
 def _scores(result: RunResult) -> list[str]:
     if not result.quants:
         return []
     scores = with_untrained(result)
-    columns = measured(scores, without=["tokens_per_s"])  # that describes our machine
+    # Speed describes the machine, and not the file.
+    columns = [column for column in measured(scores) if column.key != "tokens_per_s"]
     rows = [[level_name(quant), *(column.cell(quant) for column in columns)] for quant in scores]
     count = result.quants[0].examples
     note = (
@@ -53,9 +101,9 @@ def _scores(result: RunResult) -> list[str]:
     )
     return [
         "## Files",
-        _table(["level", *(column.title for column in columns)], rows),
+        _table(["level", *(column.column for column in columns)], rows),
         " ".join(filter(None, [note, fallback_note(result.quants)])),
-        "\n".join(f"- **{column.title}**: {column.meaning}" for column in columns[1:]),
+        "\n".join(f"- **{_plain(column.column)}**: {column.meaning}" for column in columns[1:]),
     ]
 
 
@@ -71,16 +119,18 @@ def _training(run: Run) -> list[str]:
     return ["## Training", _table(["", "value"], [[k, v] for k, v in facts.items() if v])]
 
 
-def _usage(repo_id: str, files: Sequence[str], run: Run | None) -> list[str]:
+def _usage(repo_id: str | None, files: Sequence[str], run: Run | None) -> list[str]:
     parts = []
-    # Files are listed from the reference down, so this is the least quantized one after it.
+    # Files are listed from the reference down, so without a pick it is the one after that.
     names = [Path(quant.path).name for quant in run.result.quants[:2]] if run else []
+    names += [Path(run.result.pick.path).name] if run and run.result.pick else []
     if names := [name for name in names if name in files]:
-        parts.append(f"```sh\nllama-server --hf-repo {repo_id} --hf-file {names[-1]} --jinja\n```")
+        file = f"--hf-repo {repo_id} --hf-file {names[-1]}" if repo_id else f"-m gguf/{names[-1]}"
+        parts.append(f"```sh\nllama-server {file} --jinja --temp 0\n```")
     if "config.json" in files:
         parts.append(
             "```python\nfrom transformers import AutoModelForCausalLM\n\n"
-            f'model = AutoModelForCausalLM.from_pretrained("{repo_id}")\n```'
+            f"model = AutoModelForCausalLM.from_pretrained({repo_id or 'model'!r})\n```"
         )
     return ["## Use", *parts] if parts else []
 

@@ -10,8 +10,9 @@ from markupsafe import Markup
 
 from cogexp import console
 from cogexp.files import write_text
+from cogexp.metrics import measured
 from cogexp.report.charts import all_charts
-from cogexp.report.columns import fallback_note, measured, seed_table
+from cogexp.report.columns import failures, fallback_note, general_changes, seed_table
 from cogexp.report.comparison import Comparison
 from cogexp.report.differences import clip, find_differences
 from cogexp.report.ranking import PICK, SAFEST, WITHIN, Ranking
@@ -35,7 +36,9 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
         lstrip_blocks=True,
         finalize=lambda value: console.printable(value) if type(value) is str else value,
     )
-    environment.filters.update(show=show, clip=clip, size=console.size, verdict=verdict)
+    environment.filters.update(
+        show=show, clip=clip, size=console.size, verdict=verdict, failures=failures
+    )
     rows = comparison.rows
     differences = [item for ranking, _ in comparison.picks for item in find_differences(ranking)]
     page = environment.get_template("report.html.jinja").render(
@@ -53,9 +56,10 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
         replies=[found for ranking, _ in comparison.picks if (found := find_replies(ranking))],
         most_replies=_MOST_REPLIES,
         differences=differences,
-        most_differences=max(_FEWEST_FOR_A_FILE, _MOST_DIFFERENCES // max(len(differences), 8)),
+        most_differences=max(_FEWEST_FOR_A_FILE, _MOST_DIFFERENCES // max(len(differences), 16)),
         shared_config=_shared_config(comparison),
         downloads=downloads,
+        forgotten=_forgotten(comparison),
         made=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
     write_text(folder / REPORT_FILE, page)
@@ -105,9 +109,20 @@ def _shared_config(comparison: Comparison) -> dict[str, Any]:
 def _gap(ranking: Ranking, row: Row) -> tuple[str, str] | None:
     if row.gap is None or row.gap_interval is None:
         return None
-    scale, digits = (100, 1) if ranking.metric.is_accuracy else (1, 3)
+    scale, digits = (100, 1) if ranking.metric.is_share else (1, 3)
     gap, low, high = (f"{scale * value:.{digits}f}" for value in (row.gap, *row.gap_interval))
     return gap, f"{low}–{high}"
+
+
+def _forgotten(comparison: Comparison) -> list[tuple[Row, list[tuple[str, str, str, str]]]]:
+    """For each pick: a figure on gguf_eval.general, before training, after it, and the change."""
+    files = (ranking.pick or ranking.best for ranking, _ in comparison.picks)
+    return [
+        (file, changes)
+        for file in files
+        if file
+        and (changes := general_changes(file.start.scores if file.start else None, file.scores))
+    ]
 
 
 def _tone(row: Row) -> str:

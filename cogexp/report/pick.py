@@ -5,15 +5,13 @@ rival. One of them is the true best, and that test alone bounds the error, so th
 rivals needs no correction. The number of files that could pass by luck does: they share the 5%.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from cogexp.report.intervals import Gaps, Values
 
 ERROR_RATE = 0.05
-MOST_EXAMPLES = 1_000_000
 # Files of one level differ by a few bytes of metadata, which should not decide anything.
 _SAME_SIZE = 1.001
 
@@ -22,7 +20,7 @@ _SAME_SIZE = 1.001
 class Candidate:
     model: str  # files that were made from one trained model share it
     bytes: int
-    costs: Values  # for each example: its loss, or 1 for a wrong call and 0 for a right one
+    costs: Values  # for each example: its loss, or minus its score
     loss: float = 0.0  # breaks ties
     eligible: bool = True  # if not, it is only a rival
 
@@ -46,17 +44,17 @@ class Contest:
         self._ranked = sorted(range(len(files)), key=self._merit)
         self.best = self._ranked[0]
 
-    def shown(self, file: int, growth: float = 1.0) -> bool:
+    def shown(self, file: int) -> bool:
         """Whether the file is shown to be within the tolerance of every other."""
         return all(
-            self._gaps(file, rival).chance_above(self.tolerance, growth) <= self._alpha
+            self._gaps(file, rival).chance_above(self.tolerance) <= self._alpha
             for rival in self._ranked
             if rival != file
         )
 
-    def ruled_out(self, file: int, growth: float = 1.0) -> bool:
+    def ruled_out(self, file: int) -> bool:
         """Whether the file is shown to be beyond the tolerance."""
-        return self._gaps(self.best, file).chance_above(-self.tolerance, growth) <= self._alpha
+        return self._gaps(self.best, file).chance_above(-self.tolerance) <= self._alpha
 
     def gap(self, file: int) -> float:
         return self.costs[file] - self.costs[self.best]
@@ -80,23 +78,10 @@ class Contest:
         # Keeping the finest file only for want of evidence on a smaller one is no decision.
         return chosen, chosen not in finest or not self._smaller_than(chosen)
 
-    def open_question(self) -> tuple[int, int | None] | None:
-        """A file on which the pick hangs, and about how many more examples would settle it.
-
-        The count is None where even MOST_EXAMPLES would not.
-        """
-        chosen, decided = self.pick()
-        smaller = self._smaller_than(chosen)
-        promising = [file for file in smaller if self.gap(file) < self.tolerance]
-        if decided and not promising:
-            return None
-        waiting = promising or [*smaller, *([] if self.shown(chosen) else [chosen])]
-        needs = {file: self._examples_to_settle(file) for file in waiting}
-        # One smaller file that passes changes the pick. To keep it, all of them must fail.
-        file = (min if promising else max)(
-            needs, key=lambda file: (needs[file] or math.inf, self.files[file].bytes)
-        )
-        return file, needs[file]
+    def open_files(self) -> list[int]:
+        """Those that are smaller than the pick, and that the examples neither pass nor fail."""
+        smaller = self._smaller_than(self.pick()[0])
+        return [file for file in smaller if not self.shown(file) and not self.ruled_out(file)]
 
     @cached_property
     def _standing(self) -> list[int]:
@@ -106,12 +91,6 @@ class Contest:
 
     def _smaller_than(self, other: int) -> list[int]:
         return [file for file in self._standing if self._is_smaller(file, other)]
-
-    def _examples_to_settle(self, file: int) -> int | None:
-        test = self.shown if self.gap(file) < self.tolerance else self.ruled_out
-        have = len(self._weights)
-        total = _least(lambda count: test(file, count / have), have, MOST_EXAMPLES)
-        return None if total is None else _round_up(total - have)
 
     def _gaps(self, file: int, rival: int) -> Gaps:
         return Gaps(self.files[file].costs - self.files[rival].costs, self._weights, *self._unseen)
@@ -132,20 +111,3 @@ class Contest:
     def _smallest(self, ranked: Sequence[int]) -> int:
         least = min(ranked, key=lambda file: self.files[file].bytes)
         return next(file for file in ranked if not self._is_smaller(least, file))
-
-
-def _least(holds: Callable[[int], bool], above: int, most: int) -> int | None:
-    """The least count over `above` for which `holds`, to within 1%."""
-    if most <= above or not holds(most):
-        return None
-    low, high = above, most
-    while high - low > max(1, low // 100):
-        middle = max(low + 1, math.isqrt(low * high))
-        low, high = (low, middle) if holds(middle) else (middle, high)
-    return high
-
-
-def _round_up(count: int) -> int:
-    """To two digits, since it is an estimate."""
-    unit = 10 ** max(len(str(count)) - 2, 0)
-    return int(math.ceil(count / unit) * unit)

@@ -1,13 +1,16 @@
 """Applying the pick to the files that were scored on one set of examples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
 from cogexp.config.pick import PickConfig
-from cogexp.report.metrics import ACCURACY, LOSS, Metric
+from cogexp.config.rules import check_choice
+from cogexp.metrics import PER_TOKEN, describe
+from cogexp.report.criterion import ACCURACY, LOSS, Criterion
 from cogexp.report.pick import Candidate, Contest
 from cogexp.report.rows import FILE, Row
 from cogexp.report.runs import Run
@@ -30,16 +33,16 @@ class Confirmation:
 @dataclass
 class Ranking:
     data: str | None  # a letter, where there are several rankings
-    metric: Metric
+    metric: Criterion
     cfg: PickConfig
     rows: list[Row]  # files, and the untrained model
     examples: int = 0
     best: Row | None = None  # within the budget
-    untrained: Row | None = None  # the one to beat
+    untrained: Row | None = None  # what the pick was trained from, or else the best
     pick: Row | None = None
     decided: bool = False
-    open_file: Row | None = None
-    more_examples: int | None = None
+    open_files: list[Row] = field(default_factory=list)  # smaller, and not separated from the best
+    fallback: str | None = None  # why the task's own metric is not used
     gain_shown: bool | None = None  # over the untrained model
     test: Confirmation | None = None
     scored: list[Row] = field(default_factory=list)
@@ -50,7 +53,7 @@ class Ranking:
 
     @property
     def tolerance(self) -> float:
-        return self.metric.tolerance(self.cfg)
+        return self.metric.tolerance(self.cfg, self.examples)
 
     def value(self, row: Row) -> float:
         value = self.metric.of(row.scores)
@@ -59,7 +62,7 @@ class Ranking:
     def merit(self, row: Row) -> tuple[float, float]:
         """A sort key that puts the best first."""
         loss = math.inf if row.scores.eval_loss is None else row.scores.eval_loss
-        return -self.value(row) if self.metric.is_accuracy else self.value(row), loss
+        return self.metric.sign * self.value(row), loss
 
     def reference_of(self, row: Row) -> Row | None:
         same = (other for other in self.rows if other.run.model == row.run.model)
@@ -68,61 +71,88 @@ class Ranking:
 
 def rank(rows: Sequence[Row], cfg: PickConfig) -> list[Ranking]:
     """One ranking for each set of held-out examples. It fills in the rows' verdicts."""
-    groups = _comparable_groups(rows, cfg)
+    groups = list(_comparable_groups(rows, cfg))
     rankings = []
-    for number, (metric, members) in enumerate(groups):
+    for number, (metric, fallback, members) in enumerate(groups):
         letter = (
             None if len(groups) == 1 else chr(ord("A") + number) if number < 26 else str(number)
         )
         for row in members:
             row.data = letter
-        rankings.append(Ranking(letter, metric, cfg, members))
+        rankings.append(Ranking(letter, metric, cfg, members, fallback=fallback))
         _decide(rankings[-1])
     return rankings
 
 
-def _comparable_groups(rows: Sequence[Row], cfg: PickConfig) -> list[tuple[Metric, list[Row]]]:
-    groups: dict[tuple[Metric, object], list[Row]] = {}
+def _comparable_groups(
+    rows: Sequence[Row], cfg: PickConfig
+) -> Iterator[tuple[Criterion, str | None, list[Row]]]:
+    scored = [row for row in rows if row.kind in (FILE, UNTRAINED) and row.run.result.quants]
+    for members in _grouped(scored, with_tokens=False):
+        metric, fallback = _criterion([row for row in members if row.kind == FILE], cfg)
+        # A loss per token means something else under another tokenizer, which the counts give away.
+        for part in _grouped(members, with_tokens=bool(metric.metric.per_token)):
+            yield metric, fallback, part
+
+
+def _grouped(rows: Sequence[Row], with_tokens: bool) -> list[list[Row]]:
+    @cache
+    def what_was_scored(run: Run) -> object:
+        return run.result.eval_data or run.folder, frozenset(
+            (example.id, with_tokens and example.tokens)
+            for example in run.examples
+            if example.split == "eval" and example.level == run.result.reference and example.tokens
+        )
+
+    groups: dict[object, list[Row]] = {}
     for row in rows:
-        if row.kind in (FILE, UNTRAINED) and row.run.result.quants:
-            groups.setdefault(_what_was_scored(row.run, cfg), []).append(row)
-    return [
-        (metric, members)
-        for (metric, _), members in groups.items()
-        if any(row.kind == FILE for row in members)
-    ]
+        groups.setdefault(what_was_scored(row.run), []).append(row)
+    return [members for members in groups.values() if any(row.kind == FILE for row in members)]
 
 
-def _makes_too_few_calls(run: Run, cfg: PickConfig) -> bool:
-    """Of an untrained model with next to no right calls, even a ruined file is within tolerance."""
-    train, reference = run.result.train, run.result.quants[0]
-    if train is None or train.steps or reference.eval_loss is None:
-        return False
-    return (reference.tool_accuracy or 0) <= cfg.accuracy_tolerance
+def _criterion(files: Sequence[Row], cfg: PickConfig) -> tuple[Criterion, str | None]:
+    """What to rank by, and why that is not the task's own metric, if it is not."""
+    references = [row.run.result.quants[0] for row in files]
+    own = [name for quant in references for name in list(quant.scores)[:1]]
+    if cfg.metric != "auto":
+        known = {name for quant in references for name in quant.scores}
+        check_choice("pick.metric", cfg.metric, [*PER_TOKEN, *sorted(known)])
+        return _described(LOSS.key if cfg.metric == "perplexity" else cfg.metric, files), None
+    name = next((name for name in own if all(name in quant.scores for quant in references)), None)
+    if name is None:
+        return LOSS, f"not every run has a score for {describe(own[0]).title}" if own else None
+    metric = _described(name, files)
+    best = max(metric.of(row.scores) or 0 for row in files)
+    # Where next to nothing is right, even a ruined file is within tolerance. A model that was
+    # trained to make calls and makes none gets no pick at all.
+    trained = any(row.run.result.train is None or row.run.result.train.steps for row in files)
+    too_low = metric.is_share and metric.sign < 0 and best <= cfg.share_tolerance(0)
+    if too_low and references[0].eval_loss is not None and not (trained and metric == ACCURACY):
+        return LOSS, f"no file's {metric.title} is above {metric.show(best)}"
+    return metric, None
 
 
-def _what_was_scored(run: Run, cfg: PickConfig) -> tuple[Metric, object]:
-    judged = any(quant.tool_accuracy is not None for quant in run.result.quants)
-    judged = judged and not _makes_too_few_calls(run, cfg)
-    # A loss per token means something else under another tokenizer, which the counts give away.
-    sample = frozenset(
-        (example.id, None if judged else example.tokens)
-        for example in run.examples
-        if example.split == "eval" and example.level == run.result.reference
-    )
-    return ACCURACY if judged else LOSS, (run.result.eval_data or run.folder, sample)
+def _described(name: str, files: Sequence[Row]) -> Criterion:
+    costs = {key for row in files for key in row.run.result.task.lower_is_better}
+    metric = describe(name, [row.scores for row in files], costs)
+    if metric.is_share or metric.per_token:
+        return Criterion(metric)
+    values = [abs(metric.of(row.scores) or 0) for row in files if row.is_reference]
+    return Criterion(metric, scale=max(values, default=0) or 1.0)
 
 
 def _decide(ranking: Ranking) -> None:
     metric, budget = ranking.metric, 1e6 * (ranking.cfg.max_mb or math.inf)
-    ids = max((metric.counted(row.examples) for row in ranking.files), key=len)
+    counted = [set(metric.counted(row.examples)) for row in ranking.files]
+    # A judge fails on some replies of one file, and on others of the next.
+    fullest = max(map(len, counted))
+    ids = sorted(set.intersection(*(each for each in counted if 2 * len(each) >= fullest)))
     ranking.scored = [row for row in ranking.files if _is_scored(row, metric, ids)]
     for row in ranking.files:
         row.verdict = TOO_BIG if row in ranking.scored else UNSCORED
     files = [row for row in ranking.scored if row.scores.bytes <= budget]
     if not files:
         return
-    ranking.untrained = _untrained_to_beat(ranking, files)
     one_tokenizer = len({tuple(row.examples[key].tokens for key in ids) for row in files}) == 1
     candidates = [
         Candidate(
@@ -135,9 +165,10 @@ def _decide(ranking: Ranking) -> None:
         for row in files
     ]
     weights = metric.weights(files[0].examples, ids)
-    contest = metric.contest(candidates, weights, ranking.tolerance)
     ranking.examples = len(weights)
+    contest = metric.contest(candidates, weights, ranking.tolerance)
     ranking.best = files[contest.best]
+    ranking.untrained = _start_of(ranking.best, metric)
     for index, row in enumerate(files):
         row.verdict = _verdict(contest, index)
         row.gap, row.gap_interval = contest.gap(index), contest.interval(index)
@@ -146,38 +177,47 @@ def _decide(ranking: Ranking) -> None:
     chosen, ranking.decided = contest.pick()
     pick = ranking.pick = files[chosen]
     pick.verdict = PICK if ranking.decided else SAFEST
-    if question := contest.open_question():
-        ranking.open_file, ranking.more_examples = files[question[0]], question[1]
+    ranking.untrained = _start_of(pick, metric)
+    ranking.open_files = [files[file] for file in contest.open_files()]
     ranking.gain_shown = _gain_is_shown(ranking, pick, ids)
     ranking.test = _confirm(ranking, pick)
 
 
-def _is_scored(row: Row, metric: Metric, ids: Sequence[str]) -> bool:
-    if not ids or metric.of(row.scores) is None or metric.counted(row.examples) != ids:
+def _is_scored(row: Row, metric: Criterion, ids: Sequence[str]) -> bool:
+    if (
+        not ids
+        or metric.of(row.scores) is None
+        or not set(ids) <= set(metric.counted(row.examples))
+    ):
         return False
     return bool(np.isfinite(metric.costs(row.examples, ids)).all())
 
 
-def _untrained_to_beat(ranking: Ranking, files: Sequence[Row]) -> Row | None:
-    starts = [row.run.result.untrained for row in files]
-    rows = [row for row in ranking.rows if row.kind == UNTRAINED]
-    rows = [row for row in rows if ranking.metric.of(row.scores) is not None]
-    in_budget = [row for row in rows if row.run.result.untrained in starts]
-    return min(in_budget or rows, key=ranking.merit, default=None)
+def _start_of(row: Row, metric: Criterion) -> Row | None:
+    return row.start if row.start and metric.of(row.start.scores) is not None else None
 
 
 def _has_learned(ranking: Ranking, row: Row) -> bool:
-    if ranking.untrained is None:
+    """Each run is held to the model that it started from, and to no other run's."""
+    # Overlap with one answer in free text can fall while a model learns to answer as the data does.
+    ways = [ranking.metric, LOSS] if ranking.metric.key == "chrf" else [ranking.metric]
+    ways = [way for way in ways if _start_of(row, way)] or [LOSS]
+    if row.start is None or not _start_of(row, ways[0]):
         train = row.run.result.train
         if train is None or not train.steps:  # the user asks only which level to ship
             return True
-        # It had no GGUF, as with random weights. Training measured it, on its own sample.
+        # It had no GGUF. Training measured it, on its own sample.
         if train.eval_loss is None or train.eval_loss_before is None:
             return True
         return LOSS.beats(train.eval_loss, train.eval_loss_before)
+
+    def wins(way: Criterion, file: Row) -> bool:
+        value, bar = (way.of(each.scores) for each in (file, row.start or file))
+        return value is not None and bar is not None and way.beats(value, bar)
+
     # Its reference must win too, or rounding noise alone could pass for learning.
-    bar, files = ranking.value(ranking.untrained), (row, ranking.reference_of(row) or row)
-    return all(ranking.metric.beats(ranking.value(file), bar) for file in files)
+    files = (row, ranking.reference_of(row) or row)
+    return any(all(wins(way, file) for file in files) for way in ways)
 
 
 def _verdict(contest: Contest, file: int) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ class Row:
     scores: QuantResult
     examples: dict[str, ExampleResult] = field(default_factory=dict)  # by id
     test_examples: dict[str, ExampleResult] = field(default_factory=dict)
+    start: "Row | None" = None  # its run's untrained model
     # What the ranking finds:
     data: str | None = None  # a letter, where the runs were scored on different data
     verdict: str = ""
@@ -56,9 +57,9 @@ def level_name(scores: QuantResult) -> str:
 
 
 def untrained_scores(result: RunResult) -> QuantResult | None:
-    if result.untrained.eval_loss is None and result.untrained.tool_accuracy is None:
+    if result.untrained.eval_loss is None and not result.untrained.scores:
         return None
-    return QuantResult(**asdict(result.untrained), level=UNTRAINED)
+    return QuantResult(**vars(result.untrained), level=UNTRAINED)
 
 
 def build_rows(runs: Sequence[Run]) -> list[Row]:
@@ -83,16 +84,18 @@ def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:
         held_out, test = (examples[scores.level, scores.method, part] for part in ("eval", "test"))
         return Row(run, values, kind, scores, held_out, test)
 
+    start = None
     if scores := untrained_scores(result):
         base = {key: value if _names_base(key) else None for key, value in settings.items()}
         loss = scores.eval_loss and round(scores.eval_loss, 4)
-        yield (result.eval_data, repr(base), loss), row(UNTRAINED, scores, base)
+        start = row(UNTRAINED, scores, base)
+        yield (result.eval_data, repr(base), loss), start
     trained = {key: None if key.startswith(FILE_KEYS) else value for key, value in settings.items()}
     for quant in result.quants:
         values = trained if quant.level == result.reference else settings
         made_by = [repr(value) for key, value in values.items() if key.startswith(FILE_KEYS)]
         identity = (run.model, result.eval_data, quant.level, quant.method, *made_by)
-        yield identity, row(FILE, quant, values)
+        yield identity, replace(row(FILE, quant, values), start=start)
     if result.status != "ok":
         yield run.folder, row(result.status, _not_made(run), settings)
     elif not result.quants:
@@ -114,9 +117,16 @@ def _not_made(run: Run) -> QuantResult:
     )
 
 
-def _wholeness(row: Row) -> tuple[bool, ...]:
+def _wholeness(row: Row) -> tuple[int, ...]:
     has_file = row.path is not None and row.path.exists()
-    return bool(row.run.result.quants), bool(row.examples), has_file, row.run.result.status == "ok"
+    scored = len(row.scores.scores)
+    return (
+        bool(row.run.result.quants),
+        bool(row.examples),
+        has_file,
+        scored,
+        row.run.result.status == "ok",
+    )
 
 
 def _place(row: Row) -> tuple[Any, ...]:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 
+from cogexp.config.rules import Section
 from cogexp.errors import CogexpError, ConfigError, first_line
 from cogexp.loggers.backend import flatten
 from cogexp.results import (
@@ -24,7 +25,7 @@ UNFINISHED = "unfinished"
 _DEEPEST = 5
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
     folder: Path
     result: RunResult
@@ -99,3 +100,15 @@ def _read_yaml(path: Path, kind: type) -> Any:
     if value and not isinstance(value, kind):
         raise CogexpError(f"{path} is not as Hydra writes it.")
     return value or kind()
+
+
+def agreed(runs: list[Run], section: type[Section]) -> dict[str, Any]:
+    """The keys of a section on which all runs agree, so that a sweep keeps its own pick."""
+    agreed = {}
+    for item in fields(section):
+        key = section.prefix + item.name
+        values = [run.config[key] for run in runs if key in run.config]
+        # An interpolation cannot be resolved as the run saw it.
+        if values and values.count(values[0]) == len(values) and "${" not in str(values[0]):
+            agreed[item.name] = values[0]
+    return agreed

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cogexp.metrics import describe
 from cogexp.report.rows import FILE, TRAINED, Row
 from cogexp.report.settings import SEED, Settings
 
@@ -21,7 +22,7 @@ class SeedGroup:
     rows: list[Row]
 
     def spread(self, key: str) -> Spread | None:
-        values = [getattr(row.scores, key) for row in self.rows]
+        values = [describe(key).of(row.scores) for row in self.rows]
         values = [value for value in values if value is not None]
         if not values:
             return None

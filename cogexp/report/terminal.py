@@ -1,28 +1,32 @@
 """Tables and picks as plain text."""
 
+import os
+import shutil
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from cogexp import console
+from cogexp.metrics import measured
 from cogexp.report.advice import Advice, near
-from cogexp.report.columns import causes, fallback_note, measured, seed_table, with_untrained
+from cogexp.report.columns import (
+    causes,
+    failures,
+    fallback_note,
+    general_changes,
+    seed_table,
+    with_untrained,
+)
 from cogexp.report.comparison import Comparison
 from cogexp.report.ranking import Ranking
 from cogexp.report.rows import TRAINED, Row, level_name
-from cogexp.report.settings import short_names, show
-from cogexp.results import QuantResult, RunResult
+from cogexp.report.runs import Run
+from cogexp.report.settings import FOLDER, label, short_names, show
+from cogexp.results import UNTRAINED, QuantResult, RunResult
 
 _WIDTH = 100
 _LONGEST_REASON = 300
-_ONLY_ON_THE_PAGE = (
-    "perplexity",
-    "top1_agreement",
-    "valid_json",
-    "tool_accuracy_lenient",
-    "tool_accuracy_grammar",
-    "text.kld",
-)
+_LONGEST_SETTING = 24
 
 
 def training_text(result: RunResult, model: Path) -> str:
@@ -39,10 +43,14 @@ def levels_table(result: RunResult) -> str:
     if not result.quants:
         return ""
     scores = with_untrained(result)
-    columns = measured(scores)
-    rows = [[level_name(quant), *(column.cell(quant) for column in columns)] for quant in scores]
-    table = console.table(["level", *(column.title for column in columns)], rows)
+    tables = (_table({"level": list(map(level_name, scores))}, scores, x) for x in (2, 1, 0))
+    table = _first_that_fits(tables)
     notes = [_sample_note(result), fallback_note(result.quants), *_tuning_notes(result.quants)]
+    notes += [f"{level_name(quant)}: {failures(quant)}." for quant in scores if quant.failures]
+    notes += [
+        f"On gguf_eval.general, training moved the {title} from {old} to {new} ({change})."
+        for title, old, new, change in general_changes(result.untrained, result.quants[0])
+    ]
     notes += [line for quant in result.quants for line in _findings(level_name(quant), quant)]
     return _text([table, *(_wrap(note) for note in notes if note)])
 
@@ -53,12 +61,7 @@ def _sample_note(result: RunResult) -> str | None:
         return None
     note = f"Scored in llama.cpp on {reference.examples:,} held-out examples."
     if any(quant.kld is not None for quant in result.quants[1:]):
-        note += f" KL and same top are against {reference.level}."
-    if interval := reference.tool_accuracy_interval:
-        note += (
-            f" {reference.level}'s tool accuracy has a 95% interval of "
-            f"{interval[0]:.1%} to {interval[1]:.1%}."
-        )
+        note += f" KL is against {reference.level}."
     return note
 
 
@@ -92,24 +95,71 @@ def comparison_text(comparison: Comparison) -> str:
 
 
 def _rows_table(comparison: Comparison) -> str:
-    rows, several = comparison.rows, len(comparison.picks) > 1
-    columns = measured([row.scores for row in rows], without=_ONLY_ON_THE_PAGE)
-    words = [*["data"] * several, *short_names(comparison.keys).values(), "level"]
-    cells = [
-        [
-            *[row.data or ""] * several,
-            *(show(value) for value in row.settings.values()),
-            row.level,
-            *(column.cell(row.scores) for column in columns),
-        ]
-        for row in rows
-    ]
-    table = console.table([*words, *(column.title for column in columns)], cells, len(words))
-    lines = table.split("\n")
-    width = max(map(len, lines))
-    marks = ["verdict", *map(verdict, rows)]
-    lines = [f"{line:{width}}  {mark}".rstrip() for line, mark in zip(lines, marks, strict=True)]
-    return "\n".join([*lines, *map(_wrap, _table_notes(comparison))])
+    rows, names = comparison.rows, short_names(comparison.keys)
+    runs = _run_names(comparison.runs)
+    data = {"data": [row.data or "" for row in rows]} if len(comparison.picks) > 1 else {}
+    which = {"run": [_shorten(runs[row.run]) for row in rows]} if len(runs) > 1 else {}
+    settings = {
+        name: [_shorten(show(row.settings[key])) for row in rows]
+        for key, name in names.items()
+        if key != FOLDER
+    }
+    level, scores = {"level": [row.level for row in rows]}, [row.scores for row in rows]
+    marks, notes = ["verdict", *map(verdict, rows)], list(_table_notes(comparison))
+    keep = {ranking.metric.key for ranking, _ in comparison.picks}
+
+    def table(words: dict[str, list[str]], detail: int) -> str:
+        lines = _table(data | which | words | level, scores, detail, keep).split("\n")
+        width = max(map(len, lines))
+        return "\n".join(
+            f"{x:{width}}  {mark}".rstrip() for x, mark in zip(lines, marks, strict=True)
+        )
+
+    text = _first_that_fits(table(settings, detail) for detail in (1, 0))
+    if not _fits(text) and which and settings:  # the settings then go below the table
+        text = _first_that_fits(table({}, detail) for detail in (1, 0))
+        legend = {
+            runs[row.run]: label(row.settings, [FOLDER]) for row in rows if row.kind != UNTRAINED
+        }
+        notes = [f"{name}: {values}" for name, values in legend.items()] + notes
+    return "\n".join([text, *map(_wrap, notes)])
+
+
+def _table(
+    words: dict[str, list[str]],
+    scores: Sequence[QuantResult],
+    detail: int,
+    keep: Collection[str] = (),
+) -> str:
+    columns = [x for x in measured(scores, 3) if x.detail <= detail or x.key in keep]
+    cells = [*words.values(), *([column.cell(quant) for quant in scores] for column in columns)]
+    header = [*words, *(column.column for column in columns)]
+    return console.table(header, list(zip(*cells, strict=True)), len(words))
+
+
+def _first_that_fits(tables: Iterable[str]) -> str:
+    for table in tables:
+        if _fits(table):
+            break
+    return table
+
+
+def _fits(table: str) -> bool:
+    return max(map(len, table.split("\n"))) <= _width()
+
+
+def _width() -> int:
+    return shutil.get_terminal_size((_WIDTH, 0)).columns
+
+
+def _run_names(runs: Sequence[Run]) -> dict[Run, str]:
+    root = os.path.commonpath([run.folder.parent for run in runs])
+    return {run: os.path.relpath(run.folder, root) for run in runs}
+
+
+def _shorten(text: str) -> str:
+    """The end of a path or a name is what tells it from the others."""
+    return text if len(text) <= _LONGEST_SETTING else "…" + text[1 - _LONGEST_SETTING :]
 
 
 def _table_notes(comparison: Comparison) -> Iterator[str]:
@@ -136,7 +186,10 @@ def verdict(row: Row) -> str:
 
 
 def pick_text(ranking: Ranking, advice: Advice) -> str:
-    lines = [advice.headline, *(_wrap(line, "  ") for line in [advice.reason, *advice.notes])]
+    lines = [
+        _wrap(advice.headline),
+        *(_wrap(line, "  ") for line in [advice.reason, *advice.notes]),
+    ]
     if ranking.pick is not None and ranking.pick.path is not None:
         lines.append(f"File to ship: {near(ranking.pick.path)}")
     return _text(lines)
@@ -146,7 +199,7 @@ def _wrap(text: str, indent: str = "") -> str:
     # Paths and keys stay whole, so that they can be copied.
     return textwrap.fill(
         text,
-        _WIDTH,
+        min(_WIDTH, _width()),
         initial_indent=indent,
         subsequent_indent=indent or "  ",
         break_long_words=False,

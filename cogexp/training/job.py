@@ -29,8 +29,8 @@ from cogexp.training.callbacks.foreign import ForeignCallback
 from cogexp.training.callbacks.held_out import EarlyStopping, HeldOutLoss
 from cogexp.training.callbacks.samples import Samples
 from cogexp.training.checkpoints import Checkpoints, read_state
-from cogexp.training.loop import Callback, Loop, Progress
-from cogexp.training.setup import build_learner, prepare_objective, summarize
+from cogexp.training.loop import Callback
+from cogexp.training.setup import Plan, run, summarize
 
 WITNESS_FILE = "witness.npz"
 _FEW_STEPS = 10
@@ -49,18 +49,17 @@ class TrainingJob:
 
     def train(self, output: Path | None) -> TrainResult:
         """Every process calls this. The first one is given the folder to save into."""
-        bar = recording.ProgressBar()
-        loop = self._loop(self._model(), bar)
-        resumed = self._resume(loop)
-        try:
-            loop.run()
-        finally:
-            bar.close()
+        plan = self._plan(self._model())
+        state = plan.checkpoints.newest_state()
+        if state is None and self.cfg.trainer.resume_from:
+            state = read_state(Path(self.cfg.trainer.resume_from).expanduser())
+        resumed = state["progress"]["step"] if state else None
+        loop = run(plan, state)
         model = loop.learner.model
         result = summarize(loop.progress, self.hardware, count_parameters(model))
         result.resumed_from_step = resumed
         processes.unshard_for_good(model)
-        del loop
+        del loop, plan
         release_memory()
         if output is not None and not self.cfg.model._target_:
             witness = Witness.of(model, self.data.train.examples[0].ids, self._frozen_type())
@@ -104,7 +103,7 @@ class TrainingJob:
             return "nf4"
         return precision if cfg.lora_rank and precision != "fp32" else ""
 
-    def _loop(self, model: Any, bar: Callback) -> Loop:
+    def _plan(self, model: Any) -> Plan:
         cfg, train, hardware = self.cfg, self.data.train, self.hardware
         longest = max(train.max_tokens, self.data.eval.max_tokens)
         guards.check_fits_model(model, max(train.max_id, self.data.eval.max_id), longest)
@@ -127,26 +126,25 @@ class TrainingJob:
             model, cfg.trainer, hardware, cfg.optimizer._target_, steps, longest, cfg.trainer.fast
         )
         guards.check_needs(needs, hardware, self.work)
-        objective = prepare_objective(model, cfg.trainer, hardware, train.examples, longest)
-        learner = build_learner(objective, cfg.trainer, hardware, cfg.optimizer, steps)
         checkpoints = Checkpoints(self.work / "checkpoints", cfg.trainer.keep_checkpoints)
-        callbacks = [*self._callbacks(model), bar]
-        return Loop(learner, batches, steps, checkpoints, callbacks, Progress(cfg.seed))
-
-    def _resume(self, loop: Loop) -> int | None:
-        state = loop.checkpoints.newest_state()
-        if state is None and self.cfg.trainer.resume_from:
-            state = read_state(Path(self.cfg.trainer.resume_from).expanduser())
-        if state is None:
-            return None
-        loop.resume(state)
-        console.say(f"Going on from the checkpoint at step {loop.progress.step}.")
-        return loop.progress.step
+        callbacks = self._callbacks(model)
+        return Plan(
+            model,
+            batches,
+            steps,
+            cfg.trainer,
+            cfg.optimizer,
+            hardware,
+            checkpoints,
+            callbacks,
+            cfg.seed,
+            longest,
+        )
 
     def _callbacks(self, model: Any) -> list[Callback]:
         cfg, tokenizer, held_out = self.cfg.callbacks, self.blueprint.tokenizer, self.data.eval
         chosen: list[Callback] = []
-        sample = sample_indices(len(held_out.examples), self.cfg.trainer.eval_examples)
+        sample = held_out.sample(self.cfg.trainer.eval_examples)
         if sample:
             chosen.append(HeldOutLoss([held_out.examples[at] for at in sample], cfg.eval.every))
         if cfg.early_stopping.patience:

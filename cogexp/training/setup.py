@@ -1,10 +1,13 @@
-"""Putting a learner together, the same way for the command line and the Python API."""
+"""Putting a training together and running it, for the command line and the Python API alike."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from cogexp import console
 from cogexp.compute.device import Hardware
 from cogexp.compute.heap import keep_freed_memory
 from cogexp.config.optimizer import OptimizerConfig
@@ -14,14 +17,56 @@ from cogexp.errors import ConfigError, TrainingError
 from cogexp.models.parts import trainable
 from cogexp.results import TrainResult
 from cogexp.training import processes
+from cogexp.training.batches import Batches
+from cogexp.training.callbacks.recording import ProgressBar
+from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.learner import Learner
-from cogexp.training.loop import Progress
+from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.objective import Objective
 from cogexp.training.optimizer import build_optimizer, build_schedule
 
 PROBED_EXAMPLES = 3
+
+
+@dataclass
+class Plan:
+    model: Any
+    batches: Batches
+    steps: int
+    cfg: TrainerConfig
+    optimizer_cfg: OptimizerConfig
+    hardware: Hardware
+    checkpoints: Checkpoints
+    callbacks: Sequence[Callback]
+    seed: int
+    longest: int  # the most tokens that any example can have
+    stateful_rows: int = 1
+    optimizer: torch.optim.Optimizer | None = None  # a user's own, with its schedule
+    schedule: Any = None
+
+
+def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
+    """Train to the end, from a checkpoint's `state` if there is one."""
+    cfg, hardware, first = plan.cfg, plan.hardware, next(plan.batches.from_step(0))
+    objective = prepare_objective(
+        plan.model, cfg, hardware, first, plan.longest, plan.stateful_rows
+    )
+    learner = build_learner(
+        objective, cfg, hardware, plan.optimizer_cfg, plan.steps, plan.optimizer, plan.schedule
+    )
+    with closing(ProgressBar()) as bar:
+        callbacks = [*plan.callbacks, bar]
+        loop = Loop(
+            learner, plan.batches, plan.steps, plan.checkpoints, callbacks, Progress(plan.seed)
+        )
+        if state:
+            loop.resume(state)
+            state.clear()  # it holds a copy of every weight
+            console.say(f"Going on from the checkpoint at step {loop.progress.step}.")
+        loop.run()
+    return loop
 
 
 def prepare_objective(
@@ -45,7 +90,8 @@ def prepare_objective(
                 "This model has no gradient checkpointing. "
                 "Pass trainer.gradient_checkpointing=false."
             )
-        model.activation_checkpointing_enable()
+        # transformers renamed it after 5.17.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     keep_freed_memory()
     probed = [examples[index] for index in range(min(PROBED_EXAMPLES, len(examples)))]
     return choose_objective(

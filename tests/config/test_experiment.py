@@ -10,7 +10,7 @@ from cogexp.config.quantizing import QuantizingConfig
 from cogexp.errors import ConfigError
 from cogexp.launch import overrides
 from cogexp.launch.job import read_config
-from cogexp.train import CONF, register_defaults
+from cogexp.launch.start import CONF, register_defaults
 
 OVERLAYS = ("experiment", "launcher", "sweeper")
 SHIPPED = [

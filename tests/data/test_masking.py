@@ -113,12 +113,14 @@ def real_smollm2(hub_model):
 @given(record=conversations() | conversations(with_tools=True))
 def test_the_same_holds_with_the_real_smollm2_tokenizer(real_smollm2, record):
     tokenizer, _ = real_smollm2
-    record = json.loads(  # its vocabulary lacks some bytes
-        "".join(
-            char if tokenizer.decode(tokenizer.encode(char)) == char else "?"
-            for char in json.dumps(record, ensure_ascii=False)
-        )
-    )
+
+    def known(text):  # its vocabulary lacks some bytes
+        return "".join(x if tokenizer.decode(tokenizer.encode(x)) == x else "?" for x in text)
+
+    for message in record["messages"]:
+        message["content"] = known(message["content"])
+        for called in message.get("tool_calls", ()):
+            called["function"]["arguments"] = known(called["function"]["arguments"])
     check_conversation("smollm2", *real_smollm2, record)
 
 

@@ -234,3 +234,19 @@ def test_public_data_needs_only_its_path(name, rows, run, shared_data, hub_model
     for split in (data.train, data.eval):
         assert len(split.examples)
         assert all(example.trained.any() and not example.trained[0] for example in split.examples)
+
+
+def test_the_split_and_the_sample_cover_the_labels_of_a_sorted_file(save, tokenizer, store):
+    sizes = {"common": 300, **{f"rare{n}": 5 for n in range(10)}, "lone": 1}
+    rows = [
+        {"text": f"{label} {n}", "label": label}
+        for label, size in sizes.items()
+        for n in range(size)
+    ]
+    data = prepare(DataConfig(save("a.jsonl", rows)), tokenizer, store)
+
+    def labels(records):
+        return {record["messages"][-1]["content"] for record in records}
+
+    assert labels(data.train.records) == set(sizes)
+    assert labels(data.eval.records[at] for at in data.eval.sample(11)) == set(sizes) - {"lone"}

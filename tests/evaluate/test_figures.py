@@ -3,8 +3,8 @@ import pytest
 from scipy import special, stats
 
 from cogexp.evaluate import text
-from cogexp.evaluate.estimates import Sum, over_examples, over_tokens, perplexity, share
-from cogexp.evaluate.predictions import FLOOR, Scorer, Sums
+from cogexp.evaluate.estimates import Sum, over_examples, over_tokens, perplexity, score_of
+from cogexp.evaluate.predictions import FLOOR, Predictions, Sums
 from tests.tiny import tiny_tokenizer
 
 
@@ -16,7 +16,7 @@ def total(values):
 
 
 def scored(rows, ids, path, keep):
-    scorer, sums = Scorer(rows.shape[1], path, keep), Sums()
+    scorer, sums = Predictions(rows.shape[1], path, keep), Sums()
     for at, row in enumerate(rows, 1):
         scorer.add(0, ids, at, row, sums)
     scorer.finish(0, ids)
@@ -46,7 +46,14 @@ def test_the_kl_divergence_from_samples_is_the_exact_one(tmp_path, spread):
 @pytest.mark.parametrize(("right", "count"), [(0, 10), (10, 10), (7, 9), (115, 128)])
 def test_intervals_are_wilson_s(right, count):
     expected = stats.binomtest(right, count).proportion_ci(method="wilson")
-    assert share([True] * right + [False] * (count - right)).interval == pytest.approx(expected)
+    score = score_of([1] * right + [0] * (count - right))
+    assert (score.low, score.high) == pytest.approx(expected)
+
+
+def test_the_interval_of_a_mean_is_students():
+    values = [3.0, 5.5, 9.0, 4.0]
+    expected = stats.ttest_1samp(values, 0).confidence_interval()
+    assert (score_of(values).low, score_of(values).high) == pytest.approx(tuple(expected))
 
 
 def test_standard_errors():

@@ -3,11 +3,11 @@
 import jsonschema
 import pytest
 
-from cogexp.evaluate.calls import CallFormat
 from cogexp.evaluate.cases import schemas_of
-from cogexp.evaluate.grammar import call_grammar
-from cogexp.evaluate.mcp_tools import mcp_tools
-from cogexp.evaluate.suites import load_suite
+from cogexp.evaluate.tool_calls.calls import CallFormat
+from cogexp.evaluate.tool_calls.grammar import call_grammar
+from cogexp.evaluate.tool_calls.mcp_tools import mcp_tools
+from cogexp.evaluate.tool_calls.suites import load_suite
 from cogexp.llama.child import run_in_child
 from cogexp.llama.jobs import Job
 from cogexp.llama.runtime import Runtime, Sampling

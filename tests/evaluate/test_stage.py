@@ -7,10 +7,11 @@ import torch
 
 from cogexp.config.data import DataConfig
 from cogexp.config.scoring import ScoringConfig
+from cogexp.data.examples import Data
 from cogexp.data.prepare import prepare, prepare_file
 from cogexp.errors import ConfigError, DataError
-from cogexp.evaluate import stage
-from cogexp.evaluate.stage import check_scoring, score, scoring_key
+from cogexp.evaluate import exam
+from cogexp.evaluate.stage import Examiner, check_scoring
 from cogexp.results import RunResult, read_result, write_result
 from cogexp.store import Store
 from tests.evaluate.pupil import CHATS, ORDERS, calls, chat, order, says, write_lines
@@ -31,9 +32,21 @@ def split_of(pupil, store, tmp_path):
 
 
 @pytest.fixture
-def scores(pupil, store):
+def examiner(pupil, store):
+    return lambda split, cfg: Examiner(
+        Data(split, split, None), pupil.tokenizer, DataConfig(), cfg, store
+    )
+
+
+@pytest.fixture
+def scoring_key(examiner):
+    return lambda split, cfg: examiner(split, cfg).key
+
+
+@pytest.fixture
+def scores(pupil, examiner):
     def run(split, file=pupil.f16, **keys):
-        return score(file, pupil.f16, split, pupil.tokenizer, {}, ScoringConfig(**keys), store)
+        return examiner(split, ScoringConfig(**keys)).score(file, pupil.f16)
 
     return run
 
@@ -41,10 +54,8 @@ def scores(pupil, store):
 @pytest.fixture
 def measured(monkeypatch):
     """The labels of the files that were given to llama.cpp."""
-    labels, measure = [], stage.measure
-    monkeypatch.setattr(
-        stage, "measure", lambda w, label: labels.append(label) or measure(w, label)
-    )
+    labels, measure = [], exam.measure
+    monkeypatch.setattr(exam, "measure", lambda w, label: labels.append(label) or measure(w, label))
     return labels
 
 
@@ -68,7 +79,7 @@ def test_losses_are_those_of_transformers_on_the_trained_tokens(pupil, split_of,
     assert result.eval_loss == pytest.approx(mean, rel=3e-3)
     assert result.perplexity == pytest.approx(math.exp(result.eval_loss))
     assert (result.kld, result.top1_agreement, result.tool_accuracy) == (0, 1, None)
-    assert [line.reply is not None for line in lines] == [True] * 16 + [False] * 3
+    assert [line.reply is not None for line in lines] == [True] * 19
     assert (lines[1].prompt, lines[1].expected) == ("what is 1?", answers[1])
     assert result.tokens_per_s > 0
     assert result.bytes == pupil.f16.path.stat().st_size
@@ -123,7 +134,7 @@ def test_a_turn_that_max_length_cut_off_is_still_judged(split_of, scores):
 
 
 def test_the_reference_is_scored_once_and_only_what_matters_scores_anew(
-    pupil, split_of, scores, measured
+    pupil, split_of, scores, measured, scoring_key
 ):
     split = split_of(CHATS)
     result, lines = scores(split, pupil.q4)
@@ -166,7 +177,9 @@ def test_a_suite_and_a_text_are_scored_without_any_held_out_data(
     assert [line.id for line in lines[:3]] == ["tools:1.1", "tools:2.1", "tools:2.2"]
 
 
-def test_a_suite_replaces_the_held_out_calls_and_is_part_of_the_key(split_of, scores, tmp_path):
+def test_a_suite_replaces_the_held_out_calls_and_is_part_of_the_key(
+    split_of, scores, tmp_path, scoring_key
+):
     split, path = split_of(ORDERS), tmp_path / "cases.jsonl"
     cfg = ScoringConfig(tools=str(write_lines(path, CHATS[:1])))
     key = scoring_key(split, cfg)
@@ -178,7 +191,7 @@ def test_a_suite_replaces_the_held_out_calls_and_is_part_of_the_key(split_of, sc
     assert key != scoring_key(split, cfg) != scoring_key(split, replace(cfg, tools=None))
 
 
-def test_the_key_follows_the_order_of_a_tools_keys_and_the_build(split_of, tmp_path):
+def test_the_key_follows_the_order_of_a_tools_keys_and_the_build(split_of, tmp_path, scoring_key):
     def key(names):
         schema = {"properties": {name: {} for name in names}}
         tools = [{"type": "function", "function": {"name": "move", "parameters": schema}}]
@@ -186,7 +199,7 @@ def test_the_key_follows_the_order_of_a_tools_keys_and_the_build(split_of, tmp_p
         return scoring_key(split_of(ORDERS), ScoringConfig(tools=str(path)))
 
     assert key("xy") == key("xy") != key("yx")
-    assert "cpu" in stage.llama_backends()
+    assert "cpu" in exam.llama_backends()
 
 
 def test_cases_that_list_no_tools_get_a_warning(tmp_path, capsys):

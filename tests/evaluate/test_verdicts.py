@@ -5,14 +5,15 @@ from pathlib import Path
 import pytest
 
 from cogexp.chat.renderer import Renderer
-from cogexp.evaluate.calls import Call, CallFormat
 from cogexp.evaluate.cases import Case, Expected, cases_of, schemas_of
-from cogexp.evaluate.formats import written_calls
-from cogexp.evaluate.giving_up import PATIENCE, GiveUp
 from cogexp.evaluate.questions import Asking, native_format, pose
-from cogexp.evaluate.verdicts import Verdict, judge, schema_fault
+from cogexp.evaluate.scorers.tool_calls import ToolCalls
+from cogexp.evaluate.task import Task
+from cogexp.evaluate.tool_calls.calls import Call, CallFormat
+from cogexp.evaluate.tool_calls.early_stop import PATIENCE, LostCall
+from cogexp.evaluate.tool_calls.formats import written_calls
+from cogexp.evaluate.tool_calls.verdicts import Verdict, judge, schema_fault
 from cogexp.llama.jobs import common_length
-from cogexp.results import ExampleResult
 from tests.evaluate.pupil import CHATS, ORDERS, TOOLS, calls, says, tool
 from tests.tiny import tiny_tokenizer
 
@@ -191,11 +192,10 @@ def test_a_python_call_may_hold_only_plain_values(body):
 
 
 def test_a_prompt_beyond_the_context_fails_its_case_alone():
-    (question,) = pose(cases_of(ORDERS, {})[0], tiny_tokenizer(), {}, Asking(context=8))
-    line = ExampleResult("F16", "1")
-    question.fill(line, [])
-    assert (question.jobs(), line.correct) == ([], False)
-    assert line.reason.endswith("the context holds 8")
+    (question,) = pose(cases_of(ORDERS, {})[0], tiny_tokenizer(), {}, Asking(8, Task()))
+    mark = ToolCalls("tool_calls", Task(), None, None).mark(question.attempt(None))
+    assert (question.job(), mark.correct) == (None, False)
+    assert "the context holds 8" in mark.reason
 
 
 @pytest.mark.parametrize(
@@ -203,11 +203,11 @@ def test_a_prompt_beyond_the_context_fails_its_case_alone():
     [RIGHT, json.dumps(json.loads(RIGHT), indent=2), f"[{RIGHT}]", f"Here:\n```json\n{NAMED}"],
 )
 def test_no_reply_is_given_up_before_its_call_is_whole(reply):
-    assert not any(GiveUp(("move",))(reply[:end], end) for end in range(len(reply)))
+    assert not any(LostCall(("move",))(reply[:end], end) for end in range(len(reply)))
 
 
 def test_lost_replies_are_given_up():
-    give_up = GiveUp(("move",))
+    give_up = LostCall(("move",))
     assert not give_up(RIGHT, 99)
     assert not give_up('{"tool": "other", "args"', 99)  # which step it fails is still open
     assert not give_up("<think>Hm", 99)

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from cogexp.launch.start import CONF
 from cogexp.results import read_examples, read_metrics
-from cogexp.train import CONF
 from tests.launch.conftest import write_faq
 from tests.loggers.offline import read_runs
 from tests.tiny import tiny_tokenizer

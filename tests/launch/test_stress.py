@@ -77,7 +77,7 @@ def survivors(mark):
 
 def test_ctrl_c_in_every_stage_leaves_no_process_and_costs_no_result(launch):
     mark, job = uuid.uuid4().hex, (*EVERY_STAGE, "logger=wandb")
-    stages = "records tokens train export scores imatrix quantize general_text sensitivity"
+    stages = "records tokens train export replies imatrix quantize general_text sensitivity"
     for stage in stages.split():
         run = launch.start(*job, STRESS_MARK=mark)
         run.wait_for(lambda stage=stage: any(launch.store.glob(f"{stage}/*")))

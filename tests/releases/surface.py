@@ -8,7 +8,7 @@ import cogexp
 from cogexp.cli import TOOLS
 from cogexp.config.experiment import defaults
 from cogexp.launch.overrides import all_keys
-from cogexp.train import CONF
+from cogexp.launch.start import CONF
 
 
 def flags():

@@ -165,3 +165,14 @@ def test_a_tuned_file_that_loses_to_the_imatrix_one_is_marked(tmp_path, imatrix_
     write_result(tmp_path, result)
     assert ("Q4_0 is worse: it has 2.00×" in levels_table(result)) == worse
     assert ("worse than imatrix" in comparison_text(compared(tmp_path))) == worse
+
+
+@pytest.mark.parametrize("width", [80, 100])
+def test_the_table_names_each_rows_run_and_fits_the_terminal(tmp_path, monkeypatch, width):
+    monkeypatch.setenv("COLUMNS", str(width))
+    for name in ("monday", "friday"):
+        keys = ("model.name", "data.path", "data.system")
+        write_run(tmp_path / name, TWO, dict.fromkeys(keys, f"/a/long/way/down/to/{name}"))
+    lines = comparison_text(compared(tmp_path)).split("File to ship")[0].splitlines()
+    assert max(map(len, lines)) <= width
+    assert sorted(line.split()[0] for line in lines[1:5]) == ["friday"] * 2 + ["monday"] * 2

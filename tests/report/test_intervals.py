@@ -51,9 +51,3 @@ def test_ten_ties_prove_little():
 
 def test_a_file_that_loses_everywhere_has_a_bound_of_one():
     assert binary(10, 0, 10).upper_bound(0.05) == 1
-
-
-def test_growth_stands_for_repeated_examples():
-    assert binary(2, 1, 50).chance_above(0.08, growth=3) == pytest.approx(
-        binary(6, 3, 150).chance_above(0.08)
-    )

@@ -81,36 +81,52 @@ def test_thin_data_gives_the_safest_file_even_if_a_small_one_scores_higher(tmp_p
     assert (pick["status"], pick["file"]["level"]) == ("undecided", "F16")
 
 
-def test_the_number_of_examples_asked_for_is_what_settles_it(tmp_path):
+def test_ties_settle_a_file_only_once_there_are_enough_of_them(tmp_path):
     def with_examples(count):
         levels = {"F16": calls(0, count), "Q4_0": calls(0, count)}
         return picked(write_run(tmp_path / str(count), levels))
 
-    more = with_examples(10)["more_examples"]
-    assert 10 + more in (36, 37)  # 0.92 ** 36 is 0.0497
-    assert with_examples(10 + more)["file"]["level"] == "Q4_0"
-    assert with_examples(10 + more - 1)["status"] == "undecided"
+    assert with_examples(37)["file"]["level"] == "Q4_0"  # 0.92 ** 36 is 0.0497
+    assert with_examples(35)["status"] == "undecided"
 
 
-def test_a_smaller_file_that_may_do_is_named_beside_a_decided_pick(tmp_path):
-    levels = {"F16": calls(0), "Q8_0": calls(0), "Q4_0": calls(7)}
-    pick = picked(write_run(tmp_path, levels, defaults={"gguf_eval.max_examples": 128}))
+def test_a_file_that_cannot_be_separated_is_named_with_no_promise(tmp_path):
+    pick = picked(write_run(tmp_path, {"F16": calls(0), "Q8_0": calls(0), "Q4_0": calls(7)}))
     assert (pick["status"], pick["file"]["level"]) == ("decided", "Q8_0")
-    assert "Q4_0" in notes(pick)
-    assert "gguf_eval.max_examples" in notes(pick)
+    assert "cannot separate Q4_0" in notes(pick)
+    assert "more" not in notes(pick)
+
+
+def test_a_thousand_examples_refuse_a_file_that_is_six_points_worse(tmp_path):
+    levels = {"F16": calls(50, 1000), "Q8_0": calls(52, 1000), "Q4_0": calls(110, 1000)}
+    pick = picked(write_run(tmp_path, levels))
+    assert (pick["tolerance"], pick["file"]["level"]) == (0.02, "Q8_0")
+
+
+def test_each_run_is_held_to_its_own_untrained_model(tmp_path):
+    write_run(tmp_path / "first", {"F16": calls(30)}, {"model.name": "base"}, untrained=calls(120))
+    write_run(tmp_path / "next", {"F16": calls(29)}, {"model.name": "first"}, untrained=calls(30))
+    assert "no better than untrained" not in [row.verdict for row in compared(tmp_path).rows]
+
+
+def test_runs_that_differ_in_more_than_the_rate_give_no_advice_on_it(tmp_path):
+    for lr, epochs, wrong in [(1e-5, 1, 30), (1e-4, 9, 0)]:
+        overrides = {"optimizer.lr": lr, "trainer.epochs": epochs}
+        write_run(tmp_path / str(lr), {"F16": calls(wrong)}, overrides)
+    assert "learning rate" not in notes(picked(tmp_path))
+
+
+def test_pick_metric_chooses_what_is_ranked(tmp_path):
+    write_run(tmp_path, {"F16": calls(0), "Q4_0": calls(0)}, losses={"F16": 0.1, "Q4_0": 0.9})
+    assert picked(tmp_path)["file"]["level"] == "Q4_0"
+    assert picked(tmp_path, metric="eval_loss")["file"]["level"] == "F16"
 
 
 def test_the_reference_is_a_decided_pick_only_when_the_rest_are_ruled_out(tmp_path):
     clear = picked(write_run(tmp_path / "a", {"F16": calls(0), "Q2_K": calls(60)}))
     close = picked(write_run(tmp_path / "b", {"F16": calls(0), "Q2_K": calls(13)}))
     assert (clear["status"], close["status"]) == ("decided", "undecided")
-    assert "too far behind" in close["reason"]
-
-
-def test_no_number_of_examples_settles_a_file_right_at_the_tolerance(tmp_path):
-    pick = picked(write_run(tmp_path, {"F16": calls(0, 100), "Q2_K": calls(8, 100)}))
-    assert pick["more_examples"] is None
-    assert "pick.accuracy_tolerance" in pick["reason"]
+    assert "cannot separate Q2_K" in close["reason"]
 
 
 def test_loss_breaks_ties_and_a_few_bytes_do_not(tmp_path):

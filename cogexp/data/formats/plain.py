@@ -21,6 +21,13 @@ def read(file: TextFile) -> Iterator[Row]:
             line, continues = line + passage.count("\n"), continues or not passage.isspace()
 
 
+def read_lines(file: TextFile) -> Iterator[Row]:
+    """For a file of prompts."""
+    with file.open() as stream:
+        for number, line in enumerate(stream, 1):
+            yield Row(f"line {number}", {"text": line.strip()})
+
+
 def _break_in(text: str) -> int:
     for pattern in _BREAKS:
         if match := pattern.search(text, _SHORTEST):

@@ -43,7 +43,7 @@ def heat_map(ranking: Ranking, rows: Sequence[Row]) -> Chart | None:
         caption += " The pick has a frame."
     if seeds := any(len(group.rows) > 1 for group in groups):
         caption += " Cells give the mean and standard deviation over seeds."
-    title = f"{ranking.metric.title.capitalize()} by setting and level"
+    title = f"{ranking.metric.title[0].upper()}{ranking.metric.title[1:]} by setting and level"
     roomy = seeds or len(lines) <= 8 or any("\n" in fit(line) for line in lines)
     return Chart("heat_map", title, caption, 0.5 + (0.5 if roomy else 0.26) * len(lines), paint)
 

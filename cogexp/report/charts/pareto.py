@@ -76,7 +76,7 @@ def _point(ranking: Ranking, row: Row) -> tuple[float, float]:
 def _in_view(ranking: Ranking) -> list[Row]:
     """A collapsed file's loss would flatten all the others into one line."""
     best = ranking.value(min(ranking.scored, key=ranking.merit))
-    reach = math.inf if ranking.metric.is_accuracy else max(1.0, 5 * ranking.tolerance)
+    reach = max(1.0, 5 * ranking.tolerance) if ranking.metric.in_nats else math.inf
     near = [row for row in ranking.scored if abs(ranking.value(row) - best) <= reach]
     return list(dict.fromkeys([*near, *filter(None, [ranking.pick])]))
 
@@ -98,7 +98,8 @@ def _paint_frame(axes: Any, ranking: Ranking, shown: Sequence[Row]) -> None:
     values = [ranking.value(row) for row in shown]
     if ranking.best is not None:
         best = ranking.value(ranking.best)
-        limit = max(0.0, best + ranking.tolerance * (-1 if metric.is_accuracy else 1))
+        limit = best + metric.sign * ranking.tolerance
+        limit = max(0.0, limit) if metric.is_share else limit
         axes.axhspan(best, limit, color="#009e73", alpha=0.08, linewidth=0, label="tolerance")
         values += [best, limit]
     if budget and budget * 1e6 < max(row.scores.bytes for row in shown):
@@ -106,7 +107,7 @@ def _paint_frame(axes: Any, ranking: Ranking, shown: Sequence[Row]) -> None:
     margin = 0.08 * (max(values) - min(values)) or 0.01
     axes.set(xlabel="file size (MB)", ylabel=metric.title)
     axes.set_ylim(min(values) - margin, max(values) + margin)
-    if metric.is_accuracy:
+    if metric.is_share:
         axes.set_yticks([tick for tick in axes.get_yticks() if _within(tick, axes.get_ylim())])
         axes.yaxis.set_major_formatter(
             FuncFormatter(lambda share, _: f"{round(100 * share, 2):g}%")
@@ -119,7 +120,7 @@ def _within(share: float, limits: tuple[float, float]) -> bool:
 
 
 def _caption(ranking: Ranking, shown: Sequence[Row]) -> str:
-    corner = "upper" if ranking.metric.is_accuracy else "lower"
+    corner = "upper" if ranking.metric.sign < 0 else "lower"
     caption = f"The {corner} left is best. No file on the front has a smaller, better rival."
     hidden = [
         f"{row.name} at {ranking.metric.show(ranking.value(row))}"

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.errors import DataError, first_line
-from cogexp.evaluate.calls import Call, show
 from cogexp.evaluate.cases import Case, Expected, schemas_of
+from cogexp.evaluate.tool_calls.calls import Call, show
 
 _JSON_TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 _NUMBER_KINDS = {"integer": int, "number": float}

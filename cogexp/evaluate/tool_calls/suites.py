@@ -12,11 +12,11 @@ from cogexp.data.reading import ReadCounts, read_items
 from cogexp.data.rows import whole_request
 from cogexp.data.sources import find_sources
 from cogexp.errors import DataError, suggest
-from cogexp.evaluate.bfcl import is_bfcl, read_bfcl
 from cogexp.evaluate.cases import Case, cases_of, schemas_of
-from cogexp.evaluate.dialects import Schemas
-from cogexp.evaluate.mcp_tools import mcp_tools
-from cogexp.evaluate.verdicts import schema_fault
+from cogexp.evaluate.tool_calls.bfcl import is_bfcl, read_bfcl
+from cogexp.evaluate.tool_calls.dialects import Schemas
+from cogexp.evaluate.tool_calls.mcp_tools import mcp_tools
+from cogexp.evaluate.tool_calls.verdicts import schema_fault
 
 # The schemas of tools that a known system prompt describes in words.
 DESCRIBED = {RTS_PROMPT: schemas_of(RTS_TOOLS)}
@@ -62,7 +62,7 @@ def features_of(cases: Sequence[Case]) -> set[str]:
     needed = {
         "system": "system" in roles,
         "tools": any(case.tools for case in cases),
-        "calls": any(case.format is None for case in cases),
+        "calls": any(case.format is None and case.expected is not None for case in cases),
         "results": "tool" in roles,
     }
     return {feature for feature, is_needed in needed.items() if is_needed}

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cogexp.evaluate.calls import Call, CallFormat, Malformed, find_calls, show, without_thoughts
 from cogexp.evaluate.cases import Case, Expected
-
-# Where a call is due. A reply that fails a step fails those after it.
-STEPS = ("valid_json", "known_tool", "valid_schema", "right_tool", "right_arguments")
-NO_CALL = "rightly_no_call"
+from cogexp.evaluate.tool_calls.calls import (
+    Call,
+    CallFormat,
+    Malformed,
+    find_calls,
+    show,
+    without_thoughts,
+)
+from cogexp.results import NO_CALL
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from cogexp.evaluate.dialects import DIALECTS, Schemas
+from cogexp.evaluate.tool_calls.dialects import DIALECTS, Schemas
 
 NAME_KEYS = ("tool", "name", "function")
 ARGUMENT_KEYS = ("args", "arguments", "parameters")
@@ -18,7 +18,7 @@ def _refuse_constant(word: str) -> NoReturn:
     raise ValueError(f"{word} is not JSON")
 
 
-_DECODER = json.JSONDecoder(parse_constant=_refuse_constant)
+STRICT_JSON = json.JSONDecoder(parse_constant=_refuse_constant)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class CallFormat:
     def _read(self, text: str) -> tuple[list[Any], int]:
         """The calls at the start of `text`, and where they end."""
         try:
-            value, end = _DECODER.raw_decode(text)
+            value, end = STRICT_JSON.raw_decode(text)
         except (ValueError, RecursionError) as error:
             raise Malformed(f"not valid JSON: {getattr(error, 'msg', error)}") from error
         if isinstance(value, list) != self.listed:
@@ -110,7 +110,7 @@ def json_values(text: str) -> Iterator[tuple[Any, int, int]]:
     start = text.find("{")
     while start >= 0:
         try:
-            value, end = _DECODER.raw_decode(text, start)
+            value, end = STRICT_JSON.raw_decode(text, start)
         except (ValueError, RecursionError):
             end = start + 1
         else:

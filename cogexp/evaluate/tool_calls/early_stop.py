@@ -7,7 +7,7 @@ Nothing here changes a strict verdict on a call that is due.
 import re
 from dataclasses import dataclass
 
-from cogexp.evaluate.calls import ARGUMENT_KEYS, NAME_KEYS, find_calls
+from cogexp.evaluate.tool_calls.calls import ARGUMENT_KEYS, NAME_KEYS, find_calls
 
 PATIENCE = 24  # tokens of text before any JSON
 _FIRST_PAIR = re.compile(r'\{\s*"([^"]*)"\s*:\s*(?:"([^"]*)")?')
@@ -15,7 +15,13 @@ _OTHER_KEYS = (*ARGUMENT_KEYS, "tool_calls", "type", "id")
 
 
 @dataclass(frozen=True)
-class GiveUp:
+class LostJson:
+    def __call__(self, text: str, tokens: int) -> bool:
+        return tokens >= PATIENCE // 2 and not text.lstrip().startswith(("{", "[", "<think>"))
+
+
+@dataclass(frozen=True)
+class LostCall:
     due: tuple[str, ...]  # the names of the expected calls
 
     def __call__(self, text: str, tokens: int) -> bool:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from cogexp.chat.probe import ANSWER, ARGUMENTS, ASKED, NAMES, calling, say, tool
-from cogexp.evaluate.calls import ARGUMENT_KEYS, NAME_KEYS, Call, CallFormat, json_values
-from cogexp.evaluate.dialects import DIALECTS
+from cogexp.evaluate.tool_calls.calls import ARGUMENT_KEYS, NAME_KEYS, Call, CallFormat, json_values
+from cogexp.evaluate.tool_calls.dialects import DIALECTS
 
 Message = dict[str, Any]
 # Takes messages, tools, and whether to add the generation prompt.

@@ -1,0 +1,131 @@
+"""A run's GGUF files: each is made, put into the run folder, and scored."""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from cogexp import console
+from cogexp.config.experiment import Config
+from cogexp.data.examples import Data, Split
+from cogexp.data.prepare import prepare_file
+from cogexp.doctor.examine import collapsed, explain_collapse
+from cogexp.errors import ScorerError
+from cogexp.evaluate.stage import Examiner, check_text_length
+from cogexp.export.stage import check_exportable, export, write_modelfile
+from cogexp.files import share, write_text
+from cogexp.llama.files import GgufFile
+from cogexp.models.build import Blueprint
+from cogexp.quantize.calibration import without_held_out
+from cogexp.quantize.stage import check_size, check_tunable, quantize
+from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
+from cogexp.store import Store
+from cogexp.training.stage import SavedModel, untrained
+
+_BEFORE = "the untrained model"
+
+
+@dataclass
+class Shipping:
+    """Made before training, so that whatever would stop it afterwards is found at once."""
+
+    cfg: Config
+    blueprint: Blueprint
+    data: Data
+    store: Store
+    folder: Path
+    result: RunResult
+    examples: list[ExampleResult]
+
+    def __post_init__(self) -> None:
+        gguf, blueprint = self.cfg.gguf_eval, self.blueprint
+        scoring = gguf if gguf.enabled else replace(gguf, scorers=[], general=None)
+        self.examiner = Examiner(self.data, blueprint.tokenizer, self.cfg.data, scoring, self.store)
+        self.result.eval_data = self.examiner.key
+        if not gguf.enabled:
+            return
+        self.result.task = self.examiner.summary
+        console.say(self.examiner.task.announcement(gguf))
+        self.examiner.check_metric(self.cfg.pick.metric)
+        self.calibration = self._calibration()
+        if "tuned" in gguf.methods:
+            check_tunable(blueprint.transformers_config())
+        if gguf.text:
+            check_text_length(gguf, blueprint.tokenizer, blueprint.longest_input())
+
+    def check_exportable(self) -> None:
+        gguf = self.cfg.gguf_eval
+        if gguf.enabled:
+            check_exportable(self.blueprint.transformers_config(), self.blueprint.tokenizer, gguf)
+            if gguf.target_mb and self.cfg.trainer.max_steps != 0:
+                check_size(self._export_untrained(), gguf.target_mb)
+
+    def ship_reference(self, model: SavedModel) -> GgufFile:
+        file = export(
+            model.folder, model.key, self.cfg.gguf_eval, self.store, witness=model.witness
+        )
+        self.result.reference = file.level
+        quant = self._ship(file, file)
+        if not self.examiner.scorer_error:
+            self.examiner.check_metric(self.cfg.pick.metric, quant.scores)
+        return file
+
+    def score_untrained(self) -> None:
+        file = self._export_untrained()
+        quant, examples = self.examiner.score(file, file, _BEFORE)
+        self.result.untrained = quant.quality()
+        self.examples += [replace(example, level=UNTRAINED) for example in examples]
+
+    def ship_level(self, level: str, reference: GgufFile, model: SavedModel) -> None:
+        def made(method: str) -> GgufFile:
+            cfg, device = replace(self.cfg.gguf_eval, method=method), self.cfg.trainer.device
+            return quantize(
+                reference, model.folder, level, cfg, self.calibration, self.store, device
+            )
+
+        quant = self._ship(made(self.cfg.gguf_eval.method), reference)
+        if level == self.cfg.gguf_eval.sized_level:
+            quant.fallback_tensors = 0  # every type was chosen
+        elif quant.method == "tuned":
+            rival, _ = self.examiner.score(made("imatrix"), reference, f"{level} with an imatrix")
+            quant.imatrix_kld = rival.kld
+
+    def finish(self) -> None:
+        if error := self.examiner.scorer_error:
+            raise ScorerError(
+                f"{error} Every reply is kept, in examples.jsonl and in the store, so the same "
+                "command scores them again without generating."
+            ) from error
+        quants, threads = self.result.quants, self.cfg.gguf_eval.threads
+        for quant in quants[1:]:
+            if collapsed(quant, quants[0]):
+                files = self.folder / quant.path, self.folder / quants[0].path
+                quant.findings = explain_collapse(*files, quant, quants, threads)
+
+    def _ship(self, file: GgufFile, reference: GgufFile) -> QuantResult:
+        target = self.folder / "gguf" / file.path.name
+        for path in (file.path, *file.companions):
+            share(path, target.with_name(path.name))
+        modelfile = target.with_suffix(".Modelfile")
+        write_modelfile(target, self.blueprint.tokenizer, modelfile, self.cfg.data.template_kwargs)
+        quant, examples = self.examiner.score(file, reference)
+        if grammar := self.examiner.grammar:
+            write_text(target.with_suffix(".gbnf"), grammar)
+        quant.path = target.relative_to(self.folder).as_posix()
+        self.result.quants.append(quant)
+        self.examples += examples
+        return quant
+
+    def _export_untrained(self) -> GgufFile:
+        model, cfg = untrained(self.blueprint, self.store), self.cfg.gguf_eval
+        return export(model.folder, model.key, cfg, self.store, self.blueprint.tokenizer, _BEFORE)
+
+    def _calibration(self) -> Split:
+        gguf, data = self.cfg.gguf_eval, self.data
+        if not gguf.calibration:
+            return data.train
+        if not gguf.calibrates:
+            console.say("gguf_eval.calibration is not read with gguf_eval.method=plain.")
+            return data.train
+        tokenizer = copy(self.blueprint.tokenizer)  # these rows must not amend the model's template
+        own = prepare_file(gguf.calibration, self.cfg.data, tokenizer, self.store)
+        return without_held_out(own, [data.eval, data.test])

@@ -1,0 +1,1 @@
+"""Putting a finished file to use."""

@@ -39,7 +39,7 @@ def test_every_key_is_in_the_manual():
 
 
 def test_every_option_is_in_the_manual():
-    named = set(re.findall(r"--[a-z][a-z-]*", MANUAL))
+    named = set(re.findall(r"(?:--|(?<=`)-)[a-z][a-z-]*", MANUAL))
     assert {flag for own in flags().values() for flag in own} - named == set()
 
 

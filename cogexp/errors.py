@@ -36,6 +36,20 @@ class ExportError(CogexpError):
     """A model cannot be written as GGUF, or the written file differs from the model."""
 
 
+class Unsupported(ExportError):
+    """This model cannot be stated in GGUF. Known before any training."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"This model cannot be exported to GGUF: {reason}. Pass gguf_eval=none to train "
+            "without exporting."
+        )
+
+
+class NeedsConverter(Unsupported):
+    """cogexp's own writer cannot state it, but llama.cpp's converter may."""
+
+
 class LlamaError(CogexpError):
     """llama.cpp refused a file or a request, crashed, or ran out of time."""
 

@@ -50,6 +50,8 @@ class Pipeline:
         reference = shipping.ship_reference(model)
         if result.train.steps:
             shipping.score_untrained()
+        if result.train.steps and cfg.model.lora_rank:
+            shipping.ship_adapter(reference)
         for level in cfg.gguf_eval.levels:
             shipping.ship_level(level, reference, model)
         shipping.finish()

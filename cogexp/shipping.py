@@ -9,14 +9,16 @@ from cogexp.config.experiment import Config
 from cogexp.data.examples import Data, Split
 from cogexp.data.prepare import prepare_file
 from cogexp.doctor.examine import collapsed, explain_collapse
-from cogexp.errors import ScorerError
+from cogexp.errors import ExportError, LlamaError, ScorerError
 from cogexp.evaluate.stage import Examiner, check_text_length
+from cogexp.export.adapter import ADAPTER_FILE, BASE_FILE, export_adapter
 from cogexp.export.stage import check_exportable, export, write_modelfile
 from cogexp.files import share, write_text
 from cogexp.llama.files import GgufFile
 from cogexp.models.build import Blueprint
+from cogexp.models.families import family_of
 from cogexp.quantize.calibration import without_held_out
-from cogexp.quantize.stage import check_size, check_tunable, quantize
+from cogexp.quantize.stage import check_size, quantize, within_reach
 from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
 from cogexp.store import Store
 from cogexp.training.stage import SavedModel, untrained
@@ -47,17 +49,20 @@ class Shipping:
         console.say(self.examiner.task.announcement(gguf))
         self.examiner.check_metric(self.cfg.pick.metric)
         self.calibration = self._calibration()
-        if "tuned" in gguf.methods:
-            check_tunable(blueprint.transformers_config())
+        if (config := blueprint.transformers_config()) is not None:
+            self.cfg = replace(self.cfg, gguf_eval=within_reach(gguf, config))
         if gguf.text:
             check_text_length(gguf, blueprint.tokenizer, blueprint.longest_input())
 
     def check_exportable(self) -> None:
         gguf = self.cfg.gguf_eval
         if gguf.enabled:
-            check_exportable(self.blueprint.transformers_config(), self.blueprint.tokenizer, gguf)
-            if gguf.target_mb and self.cfg.trainer.max_steps != 0:
-                check_size(self._export_untrained(), gguf.target_mb)
+            blueprint = self.blueprint
+            is_sure = check_exportable(blueprint.transformers_config(), blueprint.tokenizer, gguf)
+            if self.cfg.trainer.max_steps != 0 and (gguf.target_mb or not is_sure):
+                untrained = self._export_untrained()
+                if gguf.target_mb:
+                    check_size(untrained, gguf.target_mb)
 
     def ship_reference(self, model: SavedModel) -> GgufFile:
         file = export(
@@ -74,6 +79,27 @@ class Shipping:
         quant, examples = self.examiner.score(file, file, _BEFORE)
         self.result.untrained = quant.quality()
         self.examples += [replace(example, level=UNTRAINED) for example in examples]
+
+    def ship_adapter(self, reference: GgufFile) -> None:
+        """With the base that it belongs to, which has the template that it was trained on."""
+        model, base = untrained(self.blueprint, self.store), self._export_untrained()
+        try:
+            path = export_adapter(
+                self.folder / "adapter",
+                model.folder,
+                base,
+                reference,
+                self.cfg.gguf_eval,
+                self.store,
+            )
+        except (ExportError, LlamaError) as error:
+            if family_of(self.blueprint.transformers_config()):
+                raise
+            console.warn(f"llama.cpp cannot take this adapter, so it ships only merged. {error}")
+            return
+        if path:
+            share(path, self.folder / "gguf" / ADAPTER_FILE)
+            share(base.path, self.folder / "gguf" / BASE_FILE)
 
     def ship_level(self, level: str, reference: GgufFile, model: SavedModel) -> None:
         def made(method: str) -> GgufFile:
@@ -106,7 +132,7 @@ class Shipping:
         for path in (file.path, *file.companions):
             share(path, target.with_name(path.name))
         modelfile = target.with_suffix(".Modelfile")
-        write_modelfile(target, self.blueprint.tokenizer, modelfile, self.cfg.data.template_kwargs)
+        write_modelfile(target, self.blueprint.tokenizer, modelfile)
         quant, examples = self.examiner.score(file, reference)
         if grammar := self.examiner.grammar:
             write_text(target.with_suffix(".gbnf"), grammar)

@@ -54,6 +54,7 @@ DOLLY = Case("dolly/train.jsonl", 48)
 CASES = {
     "dolly": DOLLY,
     "drone": Case("chat/openai_drone_tools.jsonl", 16, 2048),
+    "banking": Case("banking77/train.csv", 96, trl_micro_batch=16),
     "lora": replace(DOLLY, model=replace(SMOL, lora_rank=16)),
     "pretrain": Case(
         "shakespeare.txt", 320, 256, ModelConfig(**yaml.safe_load(SMALL_LLAMA.read_text())), 4

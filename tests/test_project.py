@@ -11,6 +11,7 @@ from cogexp.cli import TOOLS
 from cogexp.config.experiment import defaults
 from cogexp.config.optimizer import SHIPPED_ARGUMENTS
 from cogexp.launch.overrides import all_keys
+from cogexp.models.families import FAMILIES
 from tests.conftest import ROOT
 from tests.releases.surface import flags
 
@@ -60,3 +61,11 @@ def test_what_a_page_names_exists(page):
         assert (ROOT / script).exists()
     for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
         assert (page.parent / link).exists()
+
+
+def test_the_table_of_models_is_made_from_the_families():
+    rows = "\n".join(
+        f"| `{name}` | {family.title} | cogexp | yes | yes | {family.tried or 'no'} |"
+        for name, family in FAMILIES.items()
+    )
+    assert f"---|\n{rows}\n| any other |" in MANUAL, rows

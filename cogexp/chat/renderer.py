@@ -31,10 +31,9 @@ def render_prompt(
     tokenizer: Any,
     messages: Sequence[Message],
     tools: Tools = None,
-    template_kwargs: Mapping[str, Any] | None = None,
 ) -> str:
     """The text after which training saw the assistant answer `messages`."""
-    return Renderer(tokenizer, template_kwargs)(messages, tools, prompt=True)
+    return Renderer(tokenizer)(messages, tools, prompt=True)
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:

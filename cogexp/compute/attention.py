@@ -1,7 +1,7 @@
 """Attention over a packed row, as an entry in transformers' attention interface."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,15 @@ class Layout:
         self.device = device
         self.blocks = cache(self._blocks)
         self.block_mask = cache(self._block_mask)
+
+    @cached_property
+    def parents(self) -> Tensor:
+        """For each token, the place of the one before it in its example, or -1."""
+        positions = self.pack.positions
+        parents = np.where(positions > 0, np.arange(len(positions)) - 1, -1)
+        for at in np.flatnonzero((np.diff(positions, prepend=-1) != 1) & (positions > 0)):
+            parents[at] = np.flatnonzero(positions[:at] == positions[at] - 1)[-1]
+        return torch.from_numpy(parents).to(self.device)
 
     def _blocks(self, window: int | None) -> list[Block]:
         ends, positions = self.pack.ends, self.pack.positions

@@ -61,6 +61,9 @@ class DataConfig(Section):
         for name in _SET_BY_THE_DATA:
             if name in self.template_kwargs:
                 raise ConfigError(f"data.template_kwargs.{name} comes from the data. Remove it.")
+        for name in map(str, self.template_kwargs):
+            if not name.isidentifier():
+                raise ConfigError(f"data.template_kwargs.{name} is no name of a variable.")
 
 
 def _by_role(columns: dict[str, str]) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Chats as rows of tokens, with every assistant turn trained and nothing else."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -32,8 +32,8 @@ class ChatMasker:
     does not: a thinking model's template drops earlier thoughts, or a token spans a boundary.
     """
 
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], max_length: int) -> None:
-        self._finder = TurnFinder(tokenizer, template_kwargs)
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
+        self._finder = TurnFinder(tokenizer)
         self._encoder = Encoder(tokenizer, self._finder.end_of_turn)
         self._max_length = max_length
 

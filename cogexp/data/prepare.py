@@ -94,7 +94,9 @@ def _tokenize_parts(
 ) -> dict[str, Split]:
     if not all(records.counts.is_text for records in parts.values()):
         features = {name for records in parts.values() for name in records.counts.features}
-        for change in amend_template(tokenizer, features, cfg.template_kwargs, cfg.system):
+        for change in amend_template(
+            tokenizer, {*features, "training"}, cfg.template_kwargs, cfg.system
+        ):
             console.say(change)
     splits, counts = {}, {}
     for name, records in parts.items():

@@ -25,7 +25,7 @@ from cogexp.data.stored import MappedRows, TableWriter
 from cogexp.files import read_json, write_json
 from cogexp.store import Store, fingerprint
 
-VERSION = 2
+VERSION = 3
 _SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "trained": pa.binary(), "source": pa.string()})
 
 
@@ -59,7 +59,6 @@ def tokenize(
     if not records.counts.is_text:
         inputs |= {
             "template": fingerprint(tokenizer.chat_template),
-            "template_kwargs": cfg.template_kwargs,
         }
     entry = store.get(
         "tokens",
@@ -131,7 +130,7 @@ def _text_rows(
 def _chat_rows(
     records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts
 ) -> Iterator[tuple[TokenRow, int, str]]:
-    masker = ChatMasker(tokenizer, cfg.template_kwargs, cfg.max_length)
+    masker = ChatMasker(tokenizer, cfg.max_length)
     for index, record, source in _watched(records, tokenizer, counts):
         try:
             chat = masker.mask(record)

@@ -4,7 +4,7 @@ No markers in the template are needed: a turn is what the template adds to the t
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,8 +24,8 @@ class Turn:
 
 
 class TurnFinder:
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
-        self._render = Renderer(tokenizer, template_kwargs)
+    def __init__(self, tokenizer: Any) -> None:
+        self._render = Renderer(tokenizer)
         chat = [say("user", ASKED), say("assistant", ANSWER)]
         try:
             _, found, ending = self._render(chat, None, prompt=False).rpartition(ANSWER)
@@ -66,7 +66,17 @@ class TurnFinder:
         prompt = self._render(before, tools, prompt=True)
         if whole.startswith(prompt):
             return prompt, whole[len(prompt) :]
-        return prompt, self._answer_to(prompt, before, message, tools)
+        answer = self._after_last_words(before, message, tools)
+        return prompt, answer or self._answer_to(prompt, before, message, tools)
+
+    def _after_last_words(self, before: Sequence[Record], turn: Record, tools: Tools) -> str | None:
+        """For templates that move earlier text, as Mistral's moves the system prompt to the end."""
+        if not before or before[-1]["role"] == "assistant":
+            return None
+        marked = [*before[:-1], before[-1] | {"content": ASKED}]
+        _, found, opening = self._render(marked, tools, prompt=True).rpartition(ASKED)
+        rest = self._render([*marked, turn], tools, prompt=False).rpartition(ASKED)[2]
+        return rest.removeprefix(opening) if found and rest.startswith(opening) else None
 
     def _answer_to(self, prompt: str, before: Sequence[Record], turn: Record, tools: Tools) -> str:
         """For templates whose prompt opens or closes the thinking unlike their finished turns."""

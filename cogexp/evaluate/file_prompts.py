@@ -34,7 +34,7 @@ def _pose(path: Path, cases: list[Case], asking: Asking) -> tuple[list[Question]
     with Vocabulary(path) as vocabulary:
         tokenizer = FileTokenizer(vocabulary, "tools" in features)
         changes = amend_template(tokenizer, features, switches)
-        return pose(cases, tokenizer, switches, asking), changes
+        return pose(cases, tokenizer, asking), changes
 
 
 class FileTokenizer:

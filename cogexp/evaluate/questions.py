@@ -1,11 +1,12 @@
 """Turning cases into prompts for llama.cpp, each with a limit on its reply."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cogexp.chat.renderer import Renderer, encode
 from cogexp.chat.sandbox import TemplateRefusal
+from cogexp.chat.thinking import without_thoughts
 from cogexp.errors import DataError
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.scorers import Attempt
@@ -58,13 +59,11 @@ class Asking:
     grammar: str | None = None  # for the cases that offer no tools
 
 
-def pose(
-    cases: Sequence[Case], tokenizer: Any, template_kwargs: Mapping[str, Any], asking: Asking
-) -> list[Question]:
+def pose(cases: Sequence[Case], tokenizer: Any, asking: Asking) -> list[Question]:
     """Cases that need the template's format of call are not judged if it cannot be read."""
     if not cases:
         return []
-    render = Renderer(tokenizer, template_kwargs)
+    render = Renderer(tokenizer)
     calling = [case for case in cases if case.expected is not None]
     native = native_format(render) if any(case.format is None for case in calling) else None
     # Decided for all cases, so that neither a grammar nor a limit tells anything of one's answer.
@@ -115,7 +114,7 @@ def _question(
         limit = limit if case.expected else _NO_CALL_TOKENS
         if not form.opening:
             is_over = LostCall(tuple(item.call.name for item in case.expected or ()))
-    elif longest_label and "</think>" not in expected:
+    elif longest_label and without_thoughts(expected) == expected:
         limit = max(longest_label, length) + 2
     else:
         limit = 2 * length + _SPARE_TOKENS

@@ -1,7 +1,7 @@
 """The stage that scores a run's files in llama.cpp."""
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -77,10 +77,8 @@ class Examiner:
             self.task.scorers(cfg), self.task.why, commonest=self.task.commonest
         )
         self.scorer_error: ScorerError | None = None
-        kwargs, alone = data_cfg.template_kwargs, replace(cfg, text=None, tools=None, mcp=None)
-        self._papers = {
-            "eval": _Paper(data.eval, tokenizer, kwargs, cfg, self.task, self.scorers, store)
-        }
+        alone = replace(cfg, text=None, tools=None, mcp=None)
+        self._papers = {"eval": _Paper(data.eval, tokenizer, cfg, self.task, self.scorers, store)}
         if data.test is not None:
             self._papers["test"] = replace(self._papers["eval"], split=data.test, cfg=alone)
         if cfg.general:
@@ -96,7 +94,7 @@ class Examiner:
             )
             task = task_of(split)
             self._papers["general"] = _Paper(
-                split, own, kwargs, auto, task, load_scorers(task, auto, store), store
+                split, own, auto, task, load_scorers(task, auto, store), store
             )
 
     @property
@@ -158,7 +156,6 @@ class _Paper:
 
     split: Split
     tokenizer: Any
-    template_kwargs: Mapping[str, Any]
     cfg: ScoringConfig
     task: Task
     scorers: Sequence[Scorer]
@@ -185,9 +182,7 @@ class _Paper:
         cfg, workload = self.cfg, Workload()
         grammar = next(filter(None, (x.grammar() for x in self.scorers if cfg.grammar)), None)
         asking = Asking(context, self.task, cfg.max_reply_tokens, cfg.grammar, grammar)
-        posed = partial(
-            pose, tokenizer=self.tokenizer, template_kwargs=self.template_kwargs, asking=asking
-        )
+        posed = partial(pose, tokenizer=self.tokenizer, asking=asking)
         add_held_out(workload, self.split, self.sample, self.tokenizer, posed, not self.suite)
         for question in self._suite_questions(asking):
             workload.add(ExampleResult("", f"tools:{question.case.id}"), question=question)
@@ -204,13 +199,13 @@ class _Paper:
         if not self.suite:
             return []
         tokenizer = copy(self.tokenizer)
-        changes = amend_template(tokenizer, features_of(self.suite), self.template_kwargs)
+        changes = amend_template(tokenizer, features_of(self.suite))
         console.say(
             f"Judging the calls of {len(self.suite):,} cases of gguf_eval.tools, and no others."
         )
         if changes:
             console.warn(f"For gguf_eval.tools only: {' '.join(changes)}")
-        return pose(self.suite, tokenizer, self.template_kwargs, asking)
+        return pose(self.suite, tokenizer, asking)
 
 
 def _identity(cases: list[Case]) -> str:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from cogexp.chat.thinking import without_thoughts
 from cogexp.config.scoring import ScoringConfig
 from cogexp.data.examples import Record, Split, sample_indices
 from cogexp.evaluate.cases import cases_of
-from cogexp.evaluate.tool_calls.calls import without_thoughts
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
 
 NUMBER = re.compile(

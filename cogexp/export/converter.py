@@ -1,6 +1,6 @@
-"""Exporting through the user's own copy of llama.cpp's converter."""
+"""Exporting through llama.cpp's converter: the pinned one, or the user's own copy."""
 
-import copy
+import re
 import shutil
 import subprocess
 import sys
@@ -10,19 +10,21 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-from cogexp.errors import ConfigError, ExportError
+from cogexp.errors import ConfigError, ExportError, Unsupported
+from cogexp.export.llama_source import fetch_converter
+from cogexp.export.vocabulary import Vocabulary
 from cogexp.store import content_hash, fingerprint
 
 _SCRIPT = "convert_hf_to_gguf.py"
+_MAIN = Path(__file__).with_name("converter_main.py")
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 
 class Converter:
-    def __init__(self, named: str) -> None:
-        """`named` is the script, or the llama.cpp folder that holds it."""
-        path = Path(named).expanduser().absolute()
+    def __init__(self, named: str | None) -> None:
+        """`named` is the script, or the llama.cpp folder that holds it. None: the pinned one."""
+        self.is_pinned = not named
+        path = Path(named).expanduser().absolute() if named else fetch_converter()
         self.script = path / _SCRIPT if path.is_dir() else path
         if not self.script.is_file():
             raise ConfigError(
@@ -38,41 +40,50 @@ class Converter:
             {path.relative_to(root).as_posix(): content_hash(path) for path in files}
         )
 
-    def convert(self, model: Path, config: Any, tokenizer: Any, level: str, target: Path) -> None:
+    def convert(
+        self,
+        model: Path,
+        config: Any,
+        tokenizer: Any,
+        vocabulary: Vocabulary | None,
+        level: str,
+        target: Path,
+    ) -> None:
+        """A `vocabulary` replaces what the pinned converter would make of the tokenizer."""
         with _folder_with(tokenizer, model) as folder:
             for pattern in (*_WEIGHTS, "config.json", "generation_config.json"):
                 for path in model.glob(pattern):
                     (folder / path.name).symlink_to(path.resolve())
-            self._run(folder, config, target, "--outtype", level.lower())
+            own = folder.with_name("vocabulary.gguf")
+            if vocabulary:
+                vocabulary.write_alone(own)
+            # llama.cpp reads some families' tokenizer rules from the model's name.
+            options = [folder, "--outtype", level.lower(), "--model-name", config.model_type]
+            self._run(self.script, own if vocabulary else "", options, target)
 
-    def convert_tokenizer(self, config: Any, tokenizer: Any, size: int, target: Path) -> None:
-        """A file without tensors, which shows whether the converter knows such a model."""
-        config = copy.deepcopy(config)
-        text_config = config.get_text_config()
-        text_config.vocab_size = max(text_config.vocab_size, size)
-        if not config.architectures:  # a model that was never saved
-            config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)]
-        with _folder_with(tokenizer, None) as folder:
-            config.save_pretrained(folder)
-            self._run(folder, config, target, "--outtype", "f16", "--vocab-only")
+    def convert_adapter(self, adapter: Path, base: Path, target: Path) -> None:
+        options = [adapter, "--base", base, "--outtype", "f32"]
+        self._run(self.script.with_name("convert_lora_to_gguf.py"), "", options, target)
 
-    def _run(self, folder: Path, config: Any, target: Path, *options: str) -> None:
-        command = [sys.executable, str(self.script), str(folder), *options]
-        # llama.cpp reads some families' tokenizer rules from the model's name.
-        command += ["--model-name", config.model_type, "--outfile", str(target.absolute())]
+    def _run(self, script: Path, vocabulary: Path | str, options: list[Any], target: Path) -> None:
+        start = ["-P", _MAIN, script, vocabulary] if self.is_pinned else [script]
+        command = [sys.executable, *start, *options, "--outfile", target.absolute()]
         done = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
         )
         if done.returncode != 0 or not target.exists():
             lines = done.stderr.strip().splitlines() or [f"exit code {done.returncode}, no file"]
+            reason = re.sub(r"^ERROR:[\w-]+:", "", lines[-1])[:300].rstrip(".")
+            if self.is_pinned:
+                raise Unsupported(f"llama.cpp's converter says: {reason}")
             raise ExportError(
-                f"{self.script} failed: {lines[-1][:300].rstrip('.')}. Try a newer llama.cpp, "
+                f"{script} failed: {reason}. Try a newer llama.cpp, "
                 "or pass gguf_eval=none to train without exporting."
             )
 
 
 @contextmanager
-def _folder_with(tokenizer: Any, model: Path | None) -> Iterator[Path]:
+def _folder_with(tokenizer: Any, model: Path) -> Iterator[Path]:
     """A temporary model folder, so that the converter sees the run's tokenizer and template."""
     with TemporaryDirectory(prefix="cogexp-") as name:
         folder = Path(name) / "model"

@@ -7,7 +7,6 @@ of marker words, and the text found between the markers becomes the Go template'
 import json
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +39,16 @@ class _Unlike(Exception):
     """The Jinja template does not write a chat's parts once each and in order."""
 
 
-def write_modelfile(
-    gguf: Path, tokenizer: Any, target: Path, template_kwargs: Mapping[str, Any] | None = None
-) -> None:
+def write_modelfile(gguf: Path, tokenizer: Any, target: Path) -> None:
     source = os.path.relpath(gguf.absolute(), target.absolute().parent)
     lines = [f"# ollama create NAME -f {target.name}", f"FROM {_quoted(f'./{source}')}"]
     try:
-        template = _Layout(tokenizer, template_kwargs).template()
+        template = _Layout(tokenizer).template()
         lines.append(f'TEMPLATE """{template}"""')
     except _Unlike:
         console.warn(f"{target.name} has no TEMPLATE: the model's has no form that Ollama reads.")
+    # Replies were scored greedily. Ollama's own defaults sample, and penalize repeated tokens.
+    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
     stops = dict.fromkeys((end_of_turn(tokenizer), tokenizer.eos_token_id))
     for token in tokenizer.convert_ids_to_tokens([id for id in stops if id is not None]):
         lines.append(f"PARAMETER stop {_quoted(token)}")
@@ -57,9 +56,8 @@ def write_modelfile(
 
 
 class _Layout:
-    def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any] | None) -> None:
+    def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._kwargs = template_kwargs
         bos = added_bos(tokenizer)
         self._bos = "" if bos is None else tokenizer.convert_ids_to_tokens(bos)  # Ollama adds it
 
@@ -136,7 +134,7 @@ class _Layout:
         return written + _each("$call", ".ToolCalls", joints.pop("call call"), call), joints
 
     def _around(self, chat: list[Message], *marks: str, tools: Any = None) -> list[str]:
-        text = render(self._tokenizer, chat, tools, template_kwargs=self._kwargs)
+        text = render(self._tokenizer, chat, tools)
         if text is None:
             raise _Unlike
         return _cut(text, *marks)
@@ -177,8 +175,10 @@ def _go_template(opening: str, joints: dict[str, str], calls: str) -> str:
 
     parts = [opening + '{{ $last := "" }}', "{{- range .Messages }}"]
     for role in ("user", "assistant", "tool") if calls else ("user", "assistant"):
+        # Ollama drops old turns one by one, and the opening can only lead into a user's turn.
+        is_due = f'eq .Role "{role}"' if role == "user" else f'and $last (eq .Role "{role}")'
         parts += [
-            '{{- if eq .Role "' + role + '" }}' + joint_before(role) + "{{ .Content }}",
+            "{{- if " + is_due + " }}" + joint_before(role) + "{{ .Content }}",
             '{{- $last = "' + role + '" }}',
         ]
         if role == "assistant" and calls:

@@ -66,7 +66,7 @@ def read_tokenizer(path: Path, texts: list[str], prompts: list[str]) -> Reading:
         )
 
 
-def read_logits(path: Path, ids: list[int]) -> NDArray[np.float32]:
+def read_logits(path: Path, ids: list[int], adapter: Path | None = None) -> NDArray[np.float32]:
     from cogexp.llama.model import Entry, Model
 
     def cache_in_f32(params: Any) -> None:
@@ -75,6 +75,8 @@ def read_logits(path: Path, ids: list[int]) -> NDArray[np.float32]:
     # llama.cpp at its most exact, so that what differs is the file's doing.
     runtime = Runtime(context=len(ids), gpu_layers=0, flash_attention=False)
     with Model(path, runtime, adjust=cache_in_f32) as model:
+        if adapter:
+            model.add_adapter(adapter)
         # A prompt and a reply take different arithmetic, so the last tokens go in one by one.
         prompt = max(1, len(ids) - _ONE_BY_ONE)
         rows = [model.logits(ids[:prompt])]

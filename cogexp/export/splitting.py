@@ -12,9 +12,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, normalizers
 
-from cogexp.export.failures import Unsupported
+from cogexp.errors import Unsupported
 from cogexp.export.probes import probe_chats, probe_texts
 from cogexp.export.readback import Ids, try_splittings
 from cogexp.export.vocabulary import MODEL, SPACE, Splitting, Vocabulary, tokenizer_spec
@@ -27,6 +27,7 @@ _MERGES_ONLY = (
     *("deepseek-llm", "deepseek-coder", "deepseek-v3", "bloom", "viking", "chatglm-bpe"),
     *("seed-coder", "bailingmoe", "superbpe", "tiny_aya", "exaone-moe", "jais-2", "afmoe"),
 )
+_PHI_3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
 _PRE = "tokenizer.ggml.pre"
 _SPACE_PREFIX = "tokenizer.ggml.add_space_prefix"
 PREPEND_SCHEME = "tokenizer.ggml.metaspace.prepend_scheme"
@@ -62,7 +63,9 @@ def find_splitting(tokenizer: Any, vocabulary: Vocabulary) -> Splitting:
 def _candidates(vocabulary: Vocabulary) -> list[list[Splitting]]:
     """In groups that one file can serve."""
     if not vocabulary.byte_level:
-        return _SENTENCEPIECE
+        # By this name llama.cpp drops the white space after special tokens, as Phi-3 does.
+        phi = [[own | {"general.name": "phi3"}] for own in _SENTENCEPIECE[0]]
+        return phi + _SENTENCEPIECE if set(vocabulary.tokens) >= _PHI_3_TOKENS else _SENTENCEPIECE
     names: tuple[str, ...] = _MERGES_ONLY + _WHOLE_WORDS_FIRST
     if vocabulary.whole_words_first:
         names = _WHOLE_WORDS_FIRST + _MERGES_ONLY
@@ -85,12 +88,12 @@ def real_ids(tokenizer: Any, texts: list[str]) -> Ids:
 
 
 def differs_in_space_only(tokenizer: Any, texts: list[str], ids: Ids) -> bool:
-    """Whether `ids` are the tokenizer's, but for where SentencePiece's opening space goes.
+    """Whether `ids` are the tokenizer's, but for spaces at the edge of a stretch of text.
 
-    llama.cpp puts it before every stretch of text or before none. tokenizer.json has more ways.
+    llama.cpp puts SentencePiece's opening space before every stretch or before none, and lets few
+    added tokens swallow the white space beside them. tokenizer.json has more ways.
     """
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    if backend is None or not isinstance(backend.pre_tokenizer, pre_tokenizers.Metaspace):
+    if getattr(tokenizer, "backend_tokenizer", None) is None:
         return False
     return any(
         ids == [found.ids for found in variant.encode_batch(texts, add_special_tokens=False)]
@@ -99,7 +102,11 @@ def differs_in_space_only(tokenizer: Any, texts: list[str], ids: Ids) -> bool:
 
 
 def _with_plain_spacing(spec: dict[str, Any]) -> Iterator[Tokenizer]:
-    if spec["pre_tokenizer"].get("split") or spec["normalizer"]:
+    if any(token["lstrip"] or token["rstrip"] for token in spec["added_tokens"]):
+        kept = [token | {"lstrip": False, "rstrip": False} for token in spec["added_tokens"]]
+        yield Tokenizer.from_str(json.dumps(spec | {"added_tokens": kept}))
+    splitter = spec["pre_tokenizer"] or {}
+    if splitter.get("type") != "Metaspace" or splitter.get("split") or spec["normalizer"]:
         return
     # Normalized added tokens would take the opening space in.
     added = [token | {"normalized": False} for token in spec["added_tokens"]]

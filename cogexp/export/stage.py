@@ -10,8 +10,7 @@ from typing import Any
 from cogexp import console
 from cogexp.chat.probe import end_of_turn
 from cogexp.config.quantizing import QuantizingConfig
-from cogexp.errors import ExportError
-from cogexp.export.architectures import start_file
+from cogexp.errors import ExportError, NeedsConverter
 from cogexp.export.checkpoint import read_config
 from cogexp.export.converter import Converter
 from cogexp.export.modelfile import write_modelfile
@@ -19,7 +18,7 @@ from cogexp.export.probes import probe_chats
 from cogexp.export.splitting import PREPEND_SCHEME, find_splitting, real_ids
 from cogexp.export.verify import TOLERANCE, verify_logits, verify_tokenizer, verify_training
 from cogexp.export.vocabulary import Splitting, Vocabulary, read_vocabulary, tokenizer_spec
-from cogexp.export.writer import write_gguf
+from cogexp.export.writer import start_file, write_gguf
 from cogexp.llama.files import GgufFile
 from cogexp.llama.runtime import llama_version
 from cogexp.models.logits import Witness
@@ -28,7 +27,7 @@ from cogexp.store import Store, fingerprint
 
 __all__ = ["check_exportable", "export", "write_modelfile"]
 
-VERSION = 2
+VERSION = 3
 
 # A run meets one tokenizer three times: before training, trained and untrained.
 _splittings: dict[str, Splitting] = {}
@@ -36,22 +35,25 @@ _splittings: dict[str, Splitting] = {}
 _keys: dict[tuple[str, str], str] = {}
 
 
-def check_exportable(model_config: Any, tokenizer: Any, cfg: QuantizingConfig) -> None:
-    """Refuse now what `export` would refuse after training, whatever the weights become."""
+def check_exportable(model_config: Any, tokenizer: Any, cfg: QuantizingConfig) -> bool:
+    """Refuse now what `export` would refuse after training, whatever the weights become.
+
+    False where the converter is needed: only exporting the untrained model then tells.
+    """
     if model_config is None:
         raise ExportError(
             "Only transformers models can be exported to GGUF, and this one is a module of your "
             "own. Pass gguf_eval=none to train it without exporting."
         )
     size = max(tokenizer.get_vocab().values()) + 1  # training makes room for added tokens
+    if cfg.converter or not (vocabulary := _vocabulary(tokenizer, model_config, size)):
+        return False
     with TemporaryDirectory(prefix="cogexp-") as folder:
         path = Path(folder) / "vocabulary.gguf"
-        if cfg.converter:
-            Converter(cfg.converter).convert_tokenizer(model_config, tokenizer, size, path)
-        else:
-            start_file(model_config)
-            _vocabulary(tokenizer, model_config, size).write_alone(path)
+        is_described = _is_described(model_config)
+        vocabulary.write_alone(path)
         _warn_once(verify_tokenizer(path, tokenizer, size))
+    return is_described
 
 
 def export(
@@ -78,10 +80,13 @@ def export(
         config = read_config(model)
         size = config.get_text_config().vocab_size
         _check_size(model, tokenizer, size)
-        if converter:
-            converter.convert(model, config, tokenizer, level, path)
+        vocabulary = None if converter else _vocabulary(tokenizer, config.get_text_config(), size)
+        if vocabulary and _is_described(config):
+            write_gguf(model, config, vocabulary, level, path)
         else:
-            write_gguf(model, config, _vocabulary(tokenizer, config, size), level, path)
+            (converter or Converter(None)).convert(
+                model, config, tokenizer, vocabulary, level, path
+            )
         _warn_once(verify_tokenizer(path, tokenizer, size))
         error = verify_logits(path, model, tokenizer, level)
         if witness:
@@ -103,8 +108,20 @@ def export(
     return GgufFile(entry.path / f"{level}.gguf", entry.key, level)
 
 
-def _vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary:
-    vocabulary = read_vocabulary(tokenizer, config, size)
+def _is_described(config: Any) -> bool:
+    try:
+        start_file(config)
+    except NeedsConverter:
+        return False
+    return True
+
+
+def _vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary | None:
+    """None for a kind of tokenizer that only the converter writes."""
+    try:
+        vocabulary = read_vocabulary(tokenizer, config, size)
+    except NeedsConverter:
+        return None
     key = _tokenizer_key(tokenizer)
     if key not in _splittings:
         _splittings[key] = find_splitting(tokenizer, vocabulary)

@@ -28,7 +28,7 @@ from cogexp.models.logits import Logits, Witness, fp32_logits, logit_error
 # Room for rounding: F16 keeps 11 bits of each value, and BF16 keeps 8.
 TOLERANCE = {"F16": 0.02, "BF16": 0.10}
 _ROUNDING_ROOM = 4
-_LOGIT_TOKENS = 128
+_LOGIT_TOKENS, _ADAPTER_TOKENS = 128, 32
 _PROSE = (
     "The old harbour town wakes early. By six the boats are out, and the baker on the corner has "
     "sold her first twenty loaves. Visitors who come by the morning train often ask the way to "
@@ -64,7 +64,7 @@ def _check_ids(reading: Reading, tokenizer: Any, texts: list[str]) -> str | None
     if not differs_in_space_only(tokenizer, texts, reading.ids):
         raise Mismatch("token ids", difference, _OTHER_WAYS)
     return (
-        f"llama.cpp places SentencePiece's opening space in its own way: {difference}. "
+        f"llama.cpp has its own way with spaces that open a text or touch a token: {difference}. "
         "Nothing else differs, and chat prompts are exact."
     )
 
@@ -149,6 +149,22 @@ def verify_training(path: Path, model: Path, witness: Witness, level: str) -> No
         evidence = f"they are off by {error:.1%} from those that training ended with"
         remedy = "The file is not used: saving, or merging the adapter, changed the model."
         raise Mismatch("logits", evidence, remedy)
+
+
+def verify_adapter(adapter: Path, base: Path, merged: Path, level: str) -> float:
+    """The logit error of the base with the adapter loaded, against the merged file."""
+    size = len(read_header(base).metadata["tokenizer.ggml.tokens"])
+    ids = np.random.RandomState(0).randint(size, size=_ADAPTER_TOKENS).tolist()
+    wanted, got, bare = (
+        run_in_child(read_logits, path, ids, added, doing="verifying the adapter")
+        for path, added in ((merged, None), (base, adapter), (base, None))
+    )
+    # Merging rounds the sum, so a small adapter's effect can be no larger than the rounding.
+    error, effect = logit_error(wanted, got), logit_error(wanted, bare)
+    if not error <= max(TOLERANCE[level], effect / 10):
+        evidence = f"on its base they are off by {error:.1%} from the merged file's"
+        raise Mismatch("adapter's logits", evidence, "The adapter is not used.")
+    return error
 
 
 def reference_logits(

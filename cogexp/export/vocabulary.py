@@ -13,7 +13,7 @@ from gguf import TokenType
 
 from cogexp.chat.probe import end_of_turn
 from cogexp.chat.renderer import added_bos
-from cogexp.export.failures import Unsupported
+from cogexp.errors import NeedsConverter, Unsupported
 
 SPACE = "▁"  # SentencePiece's sign for a space
 MODEL = "tokenizer.ggml.model"  # "gpt2" merges by a list, "llama" by scores
@@ -100,7 +100,7 @@ def read_vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary:
 def tokenizer_spec(tokenizer: Any) -> dict[str, Any]:
     """What tokenizer.json would hold, less the settings that the last call left behind."""
     if not hasattr(tokenizer, "backend_tokenizer"):
-        raise Unsupported("its tokenizer has no tokenizer.json")
+        raise NeedsConverter("its tokenizer has no tokenizer.json")
     return json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
 
 
@@ -112,7 +112,7 @@ def _is_byte_level(spec: dict[str, Any]) -> bool:
         if all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(256)):
             return False
     kind = "BPE with no tokens for bytes" if model["type"] == "BPE" else model["type"]
-    raise Unsupported(
+    raise NeedsConverter(
         f"its tokenizer is {kind}, and cogexp writes byte-level BPE and "
         "SentencePiece BPE with byte fallback"
     )

@@ -14,13 +14,14 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from cogexp import console
-from cogexp.errors import ExportError, ModelError
-from cogexp.export.architectures import Architecture, start_file
+from cogexp.errors import ExportError, ModelError, NeedsConverter, Unsupported
 from cogexp.export.checkpoint import Checkpoint
 from cogexp.export.vocabulary import Vocabulary
+from cogexp.models.families import Family, family_of
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _HEAD = "lm_head.weight"
+_NOT_MULTIPLIED = ("position_embd.weight", "shortconv.conv.weight")
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,34 @@ class Planned:
 
     def type_in(self, level: str) -> str:
         # llama.cpp multiplies by matrices in any type, but adds and scales only in F32.
-        return level if len(self.shape) == 2 and self.name != "position_embd.weight" else "F32"
+        return level if len(self.shape) == 2 and not self.name.endswith(_NOT_MULTIPLIED) else "F32"
+
+
+def start_file(config: Any) -> tuple[Family, gguf.GGUFWriter]:
+    """The model's family, and a writer that holds its sizes. Nothing is on disk yet."""
+    if (family := family_of(config)) is None:
+        raise NeedsConverter(f"its architecture is {config.model_type}")
+    for option, assumed in family.assumes.items():
+        if (value := getattr(config, option)) not in assumed:
+            raise Unsupported(f"it has {option}={value}, where llama.cpp assumes {assumed[0]}")
+    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[family.gguf_arch])
+    family.describe(writer, config)
+    return family, writer
 
 
 def write_gguf(model: Path, config: Any, vocabulary: Vocabulary, level: str, target: Path) -> None:
-    architecture, writer = start_file(config)
-    tensors = list(_plan(Checkpoint(model), config, architecture))
+    family, writer = start_file(config)
     writer.add_type(gguf.GGUFType.MODEL)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{level}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config.vocab_size)
     vocabulary.add_to(writer)
+    write_tensors(writer, list(_plan(Checkpoint(model), config, family)), level, target)
+
+
+def write_tensors(
+    writer: gguf.GGUFWriter, tensors: list[Planned], level: str, target: Path
+) -> None:
     for tensor in tensors:
         kind = tensor.type_in(level)
         size = DTYPES[kind].itemsize * int(np.prod(tensor.shape))
@@ -58,11 +76,10 @@ def write_gguf(model: Path, config: Any, vocabulary: Vocabulary, level: str, tar
             bar.update()
 
 
-def _plan(checkpoint: Checkpoint, config: Any, architecture: Architecture) -> Iterator[Planned]:
+def _plan(checkpoint: Checkpoint, config: Any, family: Family) -> Iterator[Planned]:
     """The tensors that the model needs. Leftovers, such as GPT-2's saved masks, stay out."""
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
-    names = gguf.get_tensor_name_map(architecture.gguf_arch, config.num_hidden_layers)
     needed = skeleton.state_dict()
 
     def read(name: str) -> Tensor:
@@ -73,9 +90,9 @@ def _plan(checkpoint: Checkpoint, config: Any, architecture: Architecture) -> It
         return _checked(checkpoint.read(saved), needed[name], f"{checkpoint.folder}: {saved}")
 
     def adapted(name: str, gguf_name: str) -> Tensor:
-        return architecture.adapt(gguf_name, read(name), config)
+        return family.in_gguf(name, read(name), config)[gguf_name]
 
-    for name, tensor in architecture.derive(config).items():
+    for name, tensor in family.derive(config).items():
         yield Planned(name, tuple(tensor.shape), tensor.clone)
     embeddings = next(iter(needed))
     for name, empty in needed.items():
@@ -83,11 +100,10 @@ def _plan(checkpoint: Checkpoint, config: Any, architecture: Architecture) -> It
         tied = name == _HEAD and config.tie_word_embeddings
         if tied and (name not in checkpoint or torch.equal(read(name), read(embeddings))):
             continue
-        gguf_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if gguf_name is None:
+        if not (pieces := family.in_gguf(name, empty, config)):
             raise ExportError(f"GGUF has no name for the model's tensor {name}.")
-        shape = tuple(architecture.adapt(gguf_name, empty, config).shape)
-        yield Planned(gguf_name, shape, partial(adapted, name, gguf_name))
+        for gguf_name, piece in pieces.items():
+            yield Planned(gguf_name, tuple(piece.shape), partial(adapted, name, gguf_name))
 
 
 def _checked(tensor: Tensor, like: Tensor, where: str) -> Tensor:

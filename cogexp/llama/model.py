@@ -1,5 +1,7 @@
 """A loaded model and its context. Child only."""
 
+import ctypes
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -71,6 +73,13 @@ class Model(Vocabulary):
         if runtime.flash_attention is not None:
             params.flash_attn_type = int(runtime.flash_attention)
         return params
+
+    def add_adapter(self, path: Path) -> None:
+        """A LoRA adapter, at full strength. It is freed with the model."""
+        if not (adapter := lib.llama_adapter_lora_init(self.handle, os.fsencode(path))):
+            raise LlamaError(f"llama.cpp cannot load the adapter {path}: {new_error()}")
+        adapters = (lib.llama_adapter_lora_p_ctypes * 1)(adapter)
+        lib.llama_set_adapters_lora(self.context, adapters, 1, (ctypes.c_float * 1)(1))
 
     def close(self) -> None:
         if self.context:

@@ -13,6 +13,7 @@ from cogexp.models.logits import fp32_logits, logit_error
 
 _FAINT, _ALIKE = 0.1, 0.99
 _MERGE_TOLERANCE = 0.01
+_MAMBA = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
 def add_adapter(model: Any, cfg: ModelConfig, new_tokens: Sequence[int] = ()) -> Any:
@@ -34,6 +35,8 @@ def add_adapter(model: Any, cfg: ModelConfig, new_tokens: Sequence[int] = ()) ->
         options |= {"modules_to_save": names, "ensure_weight_tying": tied}
     elif new_tokens:
         options["trainable_token_indices"] = {x: list(new_tokens) for x in names[: 2 - tied]}
+    if not cfg.lora_targets and model.config.model_type in _MAMBA:
+        options["exclude_modules"] = ["out_proj"]  # Mamba's kernels read its weight directly
     config = LoraConfig(
         r=cfg.lora_rank,
         lora_alpha=cfg.lora_alpha or 2 * cfg.lora_rank,

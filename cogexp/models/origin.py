@@ -21,9 +21,7 @@ def origin_of(blueprint: Blueprint, cfg: DataConfig, is_chat: bool) -> Origin:
             origin.license = _license_in(folder / "README.md")
             origin.base = None if Path(name).expanduser().exists() else name
     chat = [say("user", "{prompt}")]
-    origin.prompt = (
-        render(blueprint.tokenizer, chat, None, True, cfg.template_kwargs) if is_chat else None
-    )
+    origin.prompt = render(blueprint.tokenizer, chat) if is_chat else None
     return origin
 
 

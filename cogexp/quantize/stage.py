@@ -4,24 +4,26 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from cogexp import console
 from cogexp.compute.device import choose_hardware
 from cogexp.config.quantizing import QuantizingConfig, check_level
 from cogexp.data.examples import Split
 from cogexp.errors import ConfigError
-from cogexp.export.architectures import ARCHITECTURES
 from cogexp.llama.child import run_in_child
 from cogexp.llama.files import GgufFile
 from cogexp.llama.header import read_header
 from cogexp.llama.quantizer import quantize_file
 from cogexp.llama.runtime import llama_version
+from cogexp.models.families import family_of
 from cogexp.quantize.imatrix import IMATRIX_FILE, importance_matrix, read_imatrix
 from cogexp.quantize.tuned.sizing import nearest_level, smallest_types, spare_bytes
 from cogexp.quantize.tuned.study import Study
 from cogexp.store import Store
 
 VERSION = 1
+Quantizing = TypeVar("Quantizing", bound=QuantizingConfig)
 
 
 @dataclass(frozen=True)
@@ -99,13 +101,15 @@ METHODS: dict[str, Callable[[Job], Recipe]] = {
 }
 
 
-def check_tunable(model_config: Any) -> None:
-    """llama.cpp's converter may export a model that the tuner cannot take apart."""
-    if model_config.model_type not in ARCHITECTURES:
-        raise ConfigError(
-            f"A {model_config.model_type} model cannot be tuned, only {', '.join(ARCHITECTURES)}. "
-            "Pass gguf_eval.method=imatrix, and leave gguf_eval.target_mb out."
-        )
+def within_reach(cfg: Quantizing, model_config: Any) -> Quantizing:
+    """The converter exports models that the tuner cannot take apart. They get `imatrix`."""
+    if family_of(model_config) or cfg.methods <= {"plain", "imatrix"}:
+        return cfg
+    why = f"This {model_config.model_type} model is of no family that can be tuned"
+    if cfg.target_mb:
+        raise ConfigError(f"{why}, which gguf_eval.target_mb needs. Leave that key out.")
+    console.warn(f"{why}, so it is quantized with gguf_eval.method=imatrix.")
+    return replace(cfg, method="imatrix")
 
 
 def check_size(reference: GgufFile, target_mb: float) -> None:

@@ -154,9 +154,9 @@ class TrainingJob:
         if cfg.cognitive_state.log_every and is_stateful(model):
             chosen.append(CognitiveStateCallback(cfg.cognitive_state.log_every))
         if cfg.samples.prompts:
-            chat, kwargs = "messages" in self.data.train.records[0], self.cfg.data.template_kwargs
+            chat = "messages" in self.data.train.records[0]
             folder = self.work / "samples"
-            chosen.append(Samples(cfg.samples, tokenizer, chat, kwargs, folder, self.logger))
+            chosen.append(Samples(cfg.samples, tokenizer, chat, folder, self.logger))
         settings = {
             "output_dir": str(self.run),
             "learning_rate": self.cfg.optimizer.lr,

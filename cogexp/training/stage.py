@@ -165,7 +165,7 @@ def _inputs(cfg: Config, blueprint: Blueprint, data: Data, hardware: Hardware) -
     return {
         **_model_inputs(blueprint),
         "lora": lora if cfg.model.lora_rank else None,
-        "data": [data.train.key, data.eval.key, cfg.data.shuffle, cfg.data.template_kwargs],
+        "data": [data.train.key, data.eval.key, cfg.data.shuffle],
         "optimizer": cfg.optimizer,
         "trainer": trainer,
         "precision": hardware.precision,

@@ -1,4 +1,5 @@
 import json
+from copy import copy
 from functools import cache
 
 import pytest
@@ -68,7 +69,7 @@ def expected_turn(family, message):
 def prepared(family):
     tokenizer = family_tokenizer(family)
     amend_template(tokenizer, {"system", "tools", "calls", "results"})
-    return tokenizer, ChatMasker(tokenizer, {}, 10_000)
+    return tokenizer, ChatMasker(tokenizer, 10_000)
 
 
 def check_conversation(family, tokenizer, masker, record):
@@ -106,7 +107,7 @@ def test_exactly_the_assistant_turns_are_trained_after_their_real_prompts(family
 def real_smollm2(hub_model):
     tokenizer = load_tokenizer(hub_model(weights=False))
     amend_template(tokenizer, {"system", "tools", "calls", "results"})
-    return tokenizer, ChatMasker(tokenizer, {}, 10_000)
+    return tokenizer, ChatMasker(tokenizer, 10_000)
 
 
 @SEEDED
@@ -125,7 +126,10 @@ def test_the_same_holds_with_the_real_smollm2_tokenizer(real_smollm2, record):
 
 
 def mask(tokenizer, record, max_length=1000, **template_kwargs):
-    return ChatMasker(tokenizer, template_kwargs, max_length).mask(record)
+    if template_kwargs:
+        tokenizer = copy(tokenizer)
+        amend_template(tokenizer, (), template_kwargs)
+    return ChatMasker(tokenizer, max_length).mask(record)
 
 
 def test_a_token_that_would_span_the_start_of_an_answer_is_split(tokenizer):

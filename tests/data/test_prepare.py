@@ -1,5 +1,6 @@
 import pickle
 import re
+from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -89,7 +90,7 @@ def test_whatever_changes_the_tokens_is_not_served_from_the_store(run, save):
     splits = [
         run(path).train,
         run(path, qwen).train,
-        run(path, qwen, template_kwargs={"enable_thinking": False}).train,
+        run(path, copy(qwen), template_kwargs={"enable_thinking": False}).train,
         run(path, qwen, max_length=30).train,
         run(path, qwen, split_seed=1).train,
         run(path, qwen, tools=tools).train,

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 import pytest
 
 from cogexp.chat.amend import amend_template
-from cogexp.chat.renderer import render_prompt
+from cogexp.chat.renderer import Renderer, render_prompt
 from cogexp.chat.sandbox import TemplateRefusal
 from cogexp.data.turns import TurnFinder
 from cogexp.errors import ModelError
 from tests.data.families import family_tokenizer
 from tests.data.samples import WEATHER, call, chat, turn
 
-EVERYTHING = {"system", "tools", "calls", "results"}
+EVERYTHING = {"system", "tools", "calls", "results", "training"}
 BARE = {"type": "function", "function": {"name": "ping"}}
 WITH_CALLS = [
     turn("system", "Be brief."),
@@ -39,7 +39,10 @@ def test_a_model_without_a_template_gets_the_instruction_format():
 def test_the_date_is_pinned_unless_the_user_gives_one():
     tokenizer, messages = family_tokenizer("llama3_2"), [turn("user", "a")]
     assert "Today Date: 26 Jul 2024" in render_prompt(tokenizer, messages)
-    assert "Today Date: 1 May" in render_prompt(tokenizer, messages, None, {"date_string": "1 May"})
+    for date in ("1 May", "2 May"):  # a model that is trained on has the earlier run's value
+        amend_template(tokenizer, (), {"date_string": date})
+        assert f"Today Date: {date}" in render_prompt(tokenizer, messages)
+    assert "strftime_now(" not in tokenizer.chat_template
 
 
 def test_tools_calls_and_results_are_shown_where_the_template_dropped_them(tokenizer):
@@ -114,7 +117,7 @@ def trained_calls():
     """The text that training teaches for a turn with two calls, without its end token."""
     tokenizer = family_tokenizer("smollm2")
     amend_template(tokenizer, EVERYTHING)
-    (made,) = TurnFinder(tokenizer, {}).turns({"messages": WITH_CALLS, "tools": [WEATHER]})
+    (made,) = TurnFinder(tokenizer).turns({"messages": WITH_CALLS, "tools": [WEATHER]})
     return made.answer.removesuffix("<|im_end|>")
 
 
@@ -153,7 +156,7 @@ def test_llama_server_renders_the_amended_template_alike_and_parses_its_calls(
             (chat("a", "b", "c")["messages"], []),
         ]:
             prompt = ask("apply-template", {"messages": messages, "tools": tools})["prompt"]
-            assert prompt == render_prompt(tokenizer, messages, tools, served)
+            assert prompt == Renderer(tokenizer, served)(messages, tools, prompt=True)
 
         body = {"messages": WITH_CALLS[:2], "tools": [WEATHER], "parallel_tool_calls": True}
         reply = ask("v1/chat/completions", body | sampling)["choices"][0]["message"]

@@ -155,7 +155,7 @@ def test_a_server_that_fails_gives_a_short_error(tmp_path, monkeypatch, capfd):
 
 
 def test_the_examples_in_the_docs_fit_the_real_server_s_schemas(shared_data, tmp_path):
-    page = (ROOT / "docs" / "scoring.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "tool-calls.md").read_text(encoding="utf-8")
     rows = [json.loads(line) for line in page.splitlines() if line.startswith('    {"messages"')]
     path = write_lines(tmp_path / "chats.jsonl", rows)
     cases = load_suite(str(path), str(shared_data / "mcp" / "filesystem.json")).cases

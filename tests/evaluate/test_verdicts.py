@@ -192,7 +192,7 @@ def test_a_python_call_may_hold_only_plain_values(body):
 
 
 def test_a_prompt_beyond_the_context_fails_its_case_alone():
-    (question,) = pose(cases_of(ORDERS, {})[0], tiny_tokenizer(), {}, Asking(8, Task()))
+    (question,) = pose(cases_of(ORDERS, {})[0], tiny_tokenizer(), Asking(8, Task()))
     mark = ToolCalls("tool_calls", Task(), None, None).mark(question.attempt(None))
     assert (question.job(), mark.correct) == (None, False)
     assert "the context holds 8" in mark.reason

@@ -50,6 +50,19 @@ GEMMA = DECODER | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
     },
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.3,
+    "attention_multiplier": 0.05,
+    "logits_scaling": 0.5,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + at / 8 for at in range(24)],
+    "long_factor": [9.0 + at for at in range(24)],
+}
 # name -> (model_type, config)
 MODELS = {
     "llama": ("llama", DECODER | {"attention_bias": True, "mlp_bias": True}),
@@ -72,6 +85,30 @@ MODELS = {
             "final_logit_softcapping": 2.0,
             "tie_word_embeddings": False,
         },
+    ),
+    "granite": ("granite", DECODER | GRANITE),
+    "granite4": (
+        "granitemoehybrid",
+        DECODER
+        | GRANITE
+        | {
+            "layer_types": ["attention"] * 2,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 256,
+            "position_embedding_type": "rope",
+            "mamba_n_heads": 8,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "lfm2": (
+        "lfm2",
+        DECODER | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]},
+    ),
+    "smollm3": ("smollm3", DECODER | {"num_hidden_layers": 4}),
+    "phi3": (
+        "phi3",
+        DECODER | {"original_max_position_embeddings": 128, "rope_parameters": LONGROPE},
     ),
     "gpt2": ("gpt2", {"n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 96}),
 }

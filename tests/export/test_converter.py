@@ -2,23 +2,25 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
 import torch
 
-from cogexp.config.quantizing import QuantizingConfig
-from cogexp.errors import ConfigError, ExportError
+import cogexp
+from cogexp.errors import CogexpError, ConfigError, ExportError
+from cogexp.export import llama_source as pinned
 from cogexp.export.converter import Converter
 from cogexp.export.failures import Mismatch
-from cogexp.export.stage import check_exportable
 from cogexp.llama.activations import sum_squared_inputs
 from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
 from cogexp.llama.runtime import Runtime
 from cogexp.models.tokenizer import load_tokenizer
-from tests.export.models import config_of, from_pieces, random_model, save
+from tests.export.models import from_pieces, random_model, save
 from tests.export.test_writer import written
+from tests.tiny import tiny_tokenizer
 
 # One interpreter for all the folders, since the converter's imports take most of its time.
 CONVERT_EACH = """
@@ -42,11 +44,50 @@ def tensors_of(path):
     }
 
 
+@pytest.fixture(scope="module")
+def converter():
+    try:
+        return pinned.fetch_converter()
+    except ExportError as error:
+        pytest.skip(str(error))
+
+
+def test_the_converter_is_of_the_pinned_release():
+    assert version("llama-cpp-python") == pinned.RELEASE
+
+
+def test_without_an_index_the_message_says_what_to_download(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    with pytest.raises(ExportError, match=f"Download {pinned.ARCHIVE}.* put it in {tmp_path}"):
+        pinned.fetch_converter()
+    (tmp_path / "cogexp" / pinned.ARCHIVE).write_bytes(b"another file")
+    with pytest.raises(ExportError, match="SHA-256"):
+        pinned.fetch_converter()
+
+
+def test_an_architecture_that_llama_cpp_lacks_is_refused_before_training(
+    converter, tmp_path, tokenizer
+):
+    folder = save(tmp_path / "opt", random_model("opt", len(tokenizer)), tokenizer)
+    keys = (
+        f"model.name={folder}",
+        f"store={tmp_path / 'store'}",
+        f"hydra.run.dir={tmp_path / 'run'}",
+    )
+    with pytest.raises(CogexpError, match=r"OPTForCausalLM is not supported.*gguf_eval=none"):
+        cogexp.run(
+            *keys, "logger=none", data=[{"prompt": f"a {n}", "completion": "b"} for n in range(9)]
+        )
+    assert not (tmp_path / "run" / "metrics.jsonl").exists()
+
+
 def test_our_tensors_are_the_converters(llama_source, hub_model, pieces, tmp_path):
     # The converter takes only the byte-level tokenizers that it knows.
     gpt2 = load_tokenizer(hub_model("openai-community/gpt2", weights=False))
     models = {"gpt2": (gpt2, {"n_ctx": 96})}
-    for name in ("llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3"):
+    for name in ("llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "granite", "smollm3"):
         models[name] = (from_pieces(pieces, "each"), {})
     folders = [
         save(tmp_path / name, random_model(name, len(tokenizer), **changes), tokenizer)
@@ -66,14 +107,10 @@ def test_our_tensors_are_the_converters(llama_source, hub_model, pieces, tmp_pat
             np.testing.assert_allclose(values, theirs[name], rounding, err_msg=name, strict=True)
 
 
-def test_another_architecture_goes_through_the_converter(llama_source, pieces, tmp_path, exported):
-    tokenizer = from_pieces(pieces, "each", template=None)
+def test_another_architecture_goes_through_the_converter(converter, tmp_path, exported):
+    tokenizer = tiny_tokenizer()  # which the converter's own table would refuse
     model = random_model("mixtral", len(tokenizer), num_local_experts=4)
-    folder = save(tmp_path / "model", model, tokenizer)
-    tokenizer = from_pieces(pieces, "each")
-
-    check_exportable(config_of("mixtral"), tokenizer, QuantizingConfig(converter=str(llama_source)))
-    path = exported(folder, tokenizer, converter=str(llama_source / "convert_hf_to_gguf.py"))
+    path = exported(save(tmp_path / "model", model, tokenizer))
 
     metadata = read_header(path).metadata
     assert metadata["llama.expert_count"] == 4
@@ -98,13 +135,13 @@ def test_a_converters_file_is_verified_too(tokenizer, tmp_path, exported):
         exported(folder, converter=str(script))
 
 
-def test_a_missing_or_failing_converter_shows_before_training(tokenizer, tmp_path):
-    cfg = QuantizingConfig(converter=str(tmp_path))
+def test_a_missing_or_failing_converter_is_named(tokenizer, tmp_path, exported):
+    folder = save(tmp_path / "model", random_model("olmo2", len(tokenizer)), tokenizer)
     with pytest.raises(ConfigError, match=r"convert_hf_to_gguf\.py does not exist"):
-        check_exportable(config_of("olmo2"), tokenizer, cfg)
+        exported(folder, converter=str(tmp_path))
     (tmp_path / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model X is not supported')")
     with pytest.raises(ExportError, match=r"Model X is not supported\. Try a newer llama\.cpp"):
-        check_exportable(config_of("olmo2"), tokenizer, cfg)
+        exported(folder, converter=str(tmp_path))
 
 
 def test_the_key_follows_the_converters_packages(tmp_path):

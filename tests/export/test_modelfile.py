@@ -42,11 +42,11 @@ TOOL_CHATS = [
 ]
 
 
-def modelfile_for(tokenizer, folder, gguf=None, **options):
+def modelfile_for(tokenizer, folder, gguf=None):
     tokenizer.save_pretrained(folder / "model")
     target = folder / "gguf" / "Modelfile"
     write_modelfile(
-        gguf or target.with_name("Q4_K_M.gguf"), load_tokenizer(folder / "model"), target, **options
+        gguf or target.with_name("Q4_K_M.gguf"), load_tokenizer(folder / "model"), target
     )
     return target
 
@@ -58,6 +58,7 @@ def test_the_file_names_its_neighbour_the_turns_and_the_stops(pieces, tmp_path):
     assert "<start_of_turn>system\n{{ .System }}<end_of_turn>\n" in text
     assert "<s>" not in text  # Ollama adds BOS itself
     assert ".Tools" not in text
+    assert "PARAMETER temperature 0\n" in text
     assert text.endswith('PARAMETER stop "<end_of_turn>"\nPARAMETER stop "</s>"\n')
 
 
@@ -75,7 +76,8 @@ def test_a_template_that_cannot_be_restated_is_left_out_aloud(tokenizer, tmp_pat
 def test_the_templates_switches_apply(tokenizer, tmp_path):
     tokenizer.chat_template = real_template("qwen3")
     assert "<think>" not in modelfile_for(tokenizer, tmp_path).read_text()
-    unthinking = modelfile_for(tokenizer, tmp_path, template_kwargs={"enable_thinking": False})
+    amend_template(tokenizer, (), {"enable_thinking": False})
+    unthinking = modelfile_for(tokenizer, tmp_path)
     assert "<think>\n\n</think>" in unthinking.read_text()
 
 
@@ -113,6 +115,11 @@ def test_ollama_makes_the_same_prompts(name, ollama, tokenizer):
     prompt = ollama(tokenizer)
     for chat in CHATS:
         assert prompt(chat) == render_prompt(tokenizer, chat)
+
+
+def test_a_history_that_ollama_has_cut_starts_at_the_next_question(ollama, tokenizer):
+    tokenizer.chat_template = real_template("smollm2")
+    assert ollama(tokenizer)([ANSWER, MORE]) == render_prompt(tokenizer, [MORE])
 
 
 def as_ollama_writes(text):
@@ -167,7 +174,7 @@ def test_ollama_returns_a_reply_as_a_call(ollama, tiny_llama, tokenizer, tmp_pat
 
     post = ollama(tokenizer, exported(save(tmp_path / "model", model, tokenizer))).post
     body = {"model": "tiny", "messages": [ASK], "tools": TOOLS, "stream": False}
-    options = {"num_thread": 1, "temperature": 0, "repeat_penalty": 1, "num_predict": 100}
+    options = {"num_thread": 1, "num_predict": 100}
     reply = post("/api/chat", body | {"options": options})
     (call,) = reply["message"]["tool_calls"]
     assert (call["function"]["name"], call["function"]["arguments"]) == ("add", {"a": 8})

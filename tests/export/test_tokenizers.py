@@ -16,6 +16,7 @@ from cogexp.export.vocabulary import read_vocabulary
 from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
 from tests.export.models import TEXT, byte_level, config_of, from_pieces, random_model, save
+from tests.tiny import tiny_tokenizer
 
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 QWEN2 = (
@@ -88,7 +89,7 @@ def test_an_opening_space_that_llama_cpp_lacks_is_announced(pieces, tmp_path):
     tokenizer = from_pieces(pieces, "first")
     path = tokenizer_file(tokenizer, tmp_path)
     assert read_header(path).metadata["tokenizer.ggml.model"] == "llama"
-    assert "opening space" in verify_tokenizer(path, tokenizer, len(tokenizer))
+    assert "spaces that open a text" in verify_tokenizer(path, tokenizer, len(tokenizer))
 
 
 def test_an_opening_space_never_changes_a_prompt(pieces, tmp_path):
@@ -175,9 +176,38 @@ def word_piece():
     [
         (lowercasing, "pre-tokenizers.*in llama.cpp"),
         (endless, "eos_token"),
-        (word_piece, "WordPiece"),
     ],
 )
 def test_other_tokenizers_are_refused_before_training(make, cause):
     with pytest.raises(ExportError, match=f"{cause}.*gguf_eval=none"):
         check_exportable(config_of("llama"), make(), QuantizingConfig())
+
+
+def test_another_kind_of_tokenizer_is_left_to_the_converter():
+    assert not check_exportable(config_of("llama"), word_piece(), QuantizingConfig())
+
+
+def stripping(tokenizer, *names):
+    tokenizer.add_tokens(
+        [AddedToken(x, rstrip=True, normalized=False, special=True) for x in names]
+    )
+    return tokenizer
+
+
+def test_phi_3s_tokens_swallow_the_space_after_them(pieces, capsys):
+    turns = "{% for m in messages %}<|user|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    tokenizer = from_pieces(pieces, "each", turns)
+    stripping(tokenizer, "</s>", "<start_of_turn>", "<end_of_turn>", "<|user|>", "<|end|>")
+    tokenizer.add_tokens(["<|endoftext|>"], special_tokens=True)
+    assert check_exportable(config_of("phi3"), tokenizer, QuantizingConfig())
+    assert "own way" not in capsys.readouterr().err
+
+
+def test_other_tokens_that_swallow_space_pass_if_no_prompt_has_any(capsys):
+    tokenizer = stripping(tiny_tokenizer(), "<|user|>")
+    tokenizer.chat_template = "{% for m in messages %}<|user|>{{ m.content }}<|im_end|>{% endfor %}"
+    assert check_exportable(config_of("phi3"), tokenizer, QuantizingConfig())
+    assert "touch a token" in capsys.readouterr().err
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|user|>", "<|user|> ")
+    with pytest.raises(ExportError, match="splits text"):
+        check_exportable(config_of("phi3"), tokenizer, QuantizingConfig())

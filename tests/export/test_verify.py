@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from cogexp.export import architectures, stage
+from cogexp.export import stage
 from cogexp.export.failures import Mismatch
 from cogexp.export.verify import logit_error, reference_logits
+from cogexp.models.families import FAMILIES
 from tests.export.models import random_model, save
 
 
@@ -18,8 +19,8 @@ def with_vocabulary(monkeypatch, change):
 
 
 def with_architecture(monkeypatch, **changes):
-    entry = replace(architectures.ARCHITECTURES["llama"], **changes)
-    monkeypatch.setitem(architectures.ARCHITECTURES, "llama", entry)
+    entry = replace(FAMILIES["llama"], **changes)
+    monkeypatch.setitem(FAMILIES, "llama", entry)
 
 
 def changed(**changes):

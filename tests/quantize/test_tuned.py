@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,12 +8,13 @@ from scipy.special import log_softmax
 
 from cogexp.compute.packing import pack
 from cogexp.config.quantizing import QuantizingConfig
-from cogexp.errors import ConfigError
+from cogexp.errors import ConfigError, ModelError
 from cogexp.export.readback import read_logits
 from cogexp.export.stage import export
 from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
-from cogexp.quantize.stage import check_tunable, quantize
+from cogexp.models import families
+from cogexp.quantize.stage import quantize, within_reach
 from cogexp.quantize.tuned import gradients
 from cogexp.quantize.tuned.grids import GRIDS
 from cogexp.quantize.tuned.network import Network
@@ -22,7 +24,17 @@ from tests.export.models import config_of, random_model, save
 from tests.quantize.test_stage import IDS, split_of, tensor_bytes
 from tests.tiny import tiny_tokenizer
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma3-unusual", "gpt2"]
+FAMILIES = [
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma3-unusual",
+    "gpt2",
+    "granite4",
+    "lfm2",
+    "phi3",
+]
 SIZE = len(tiny_tokenizer())
 CPU = torch.device("cpu")
 CUDA = pytest.param(
@@ -63,7 +75,7 @@ def make(tmp_path_factory):
     return Maker("llama3", tmp_path_factory.mktemp("tuned"))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "granite", "smollm3"])
 def test_the_sublayers_in_turn_are_transformers_model(name, tmp_path):
     model, folder = saved(name, tmp_path)
     network = Network(folder, CPU, tied=False)
@@ -71,7 +83,7 @@ def test_the_sublayers_in_turn_are_transformers_model(name, tmp_path):
         batch = network.batch(pack(split_of(IDS[:81]).examples))
         hidden = network.enter(batch)
         for part in map(network.load, network.sublayers):
-            hidden = gradients._run(part, hidden, batch)
+            hidden = part(hidden, batch)
         logits = network.logits(network.final_norm(hidden), network.head)
         torch.testing.assert_close(logits, model(batch.ids[None]).logits[0], atol=2e-4, rtol=0)
 
@@ -93,7 +105,13 @@ def test_the_gradients_foretell_the_divergence_that_an_error_causes(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "level"),
-    list(zip(FAMILIES, ["Q4_0", "Q3_K_M", "Q4_1", "Q4_K_M", "IQ4_NL", "Q2_K"], strict=True)),
+    list(
+        zip(
+            FAMILIES,
+            ["Q4_0", "Q3_K_M", "Q4_1", "Q4_K_M", "IQ4_NL", "Q2_K", "Q4_K_M", "Q4_0", "Q4_0"],
+            strict=True,
+        )
+    ),
 )
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_llama_cpp_finds_the_tuned_file_closer_to_the_reference(name, level, device, tmp_path):
@@ -146,7 +164,18 @@ def test_a_shared_prompt_does_not_use_up_the_tokens(make):
     assert sum(len(item.labels) for item in packs) == len(ROWS) * 110
 
 
-def test_an_architecture_that_cannot_be_tuned_is_refused():
-    check_tunable(config_of("llama"))
-    with pytest.raises(ConfigError, match="olmo2 model cannot be tuned"):
-        check_tunable(config_of("olmo2"))
+def test_an_architecture_that_cannot_be_tuned_gets_an_imatrix(capsys):
+    cfg = QuantizingConfig(method="tuned")
+    assert within_reach(cfg, config_of("granite4")).method == "tuned"
+    hybrid = config_of("granite4", layer_types=["mamba", "attention"])
+    assert within_reach(cfg, hybrid).method == "imatrix"
+    assert "method=imatrix" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match=r"olmo2 model .* gguf_eval\.target_mb"):
+        within_reach(QuantizingConfig(target_mb=5), config_of("olmo2"))
+
+
+def test_a_description_that_misses_a_multiplier_stops_the_tuner(tmp_path, monkeypatch):
+    careless = replace(families.FAMILIES["granite"], multipliers=lambda _: families.Multipliers())
+    monkeypatch.setitem(families.FAMILIES, "granite", careless)
+    with pytest.raises(ModelError, match="cannot be tuned: taken apart"):
+        Network(saved("granite", tmp_path)[1], CPU, tied=False)

@@ -10,6 +10,7 @@ from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective
+from tests.export.models import GRANITE, LONGROPE
 
 VOCABULARY = 97
 CPU = torch.device("cpu")
@@ -28,6 +29,28 @@ FAMILIES = {
     "qwen2": _SIZES | _MIXED | {"use_sliding_window": True},
     "qwen3": _SIZES,
     "gemma3_text": _SIZES | _MIXED | {"query_pre_attn_scalar": 5},
+    "granitemoehybrid": _SIZES
+    | GRANITE
+    | {
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 48,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 8,
+    },
+    "lfm2": _SIZES
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_multiple_of": 16,
+    },
+    "smollm3": _SIZES | {"no_rope_layer_interval": 2},
+    "phi3": _SIZES
+    | {
+        "max_position_embeddings": 1024,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": LONGROPE | {"short_factor": [1.0, 2.0, 3.0], "long_factor": [9.0] * 3},
+    },
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "scale_attn_by_inverse_layer_idx": True},
 }
 

@@ -178,8 +178,9 @@ def test_the_fast_path_is_the_default(family):
     ("build", "reason"),
     [
         (lambda: MemoryLanguageModel(VOCABULARY, width=16), "has state"),
-        (lambda: random_model("granite", logits_scaling=4.0), "its loss is"),
-        (lambda: random_model("lfm2", layer_types=["conv", "full_attention"]), "on a few examples"),
+        (lambda: random_model("cohere"), "its loss is"),
+        (lambda: random_model("granitemoehybrid", layer_types=["mamba", "attention"]), "recurrent"),
+        (lambda: random_model("phi3", original_max_position_embeddings=64), "row's length"),
         (lambda: random_model("gemma2"), "soft cap"),
         (lambda: random_model("bloom"), "cannot be replaced"),
     ],

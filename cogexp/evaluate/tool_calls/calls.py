@@ -1,17 +1,16 @@
 """Reading tool calls from a reply: strictly, as a client does, and leniently."""
 
 import json
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from cogexp.chat.thinking import without_thoughts
 from cogexp.evaluate.tool_calls.dialects import DIALECTS, Schemas
 
 NAME_KEYS = ("tool", "name", "function")
 ARGUMENT_KEYS = ("args", "arguments", "parameters")
 # Some templates open the thoughts themselves, in the prompt.
-_THOUGHTS = re.compile(r".*?</think>|\s*<think>.*", re.DOTALL)
 
 
 def _refuse_constant(word: str) -> NoReturn:
@@ -98,11 +97,6 @@ class CallFormat:
         if isinstance(name, str) and isinstance(arguments, dict):
             return Call(name, arguments)
         return None
-
-
-def without_thoughts(reply: str) -> str:
-    match = _THOUGHTS.match(reply)
-    return reply[match.end() :] if match else reply
 
 
 def json_values(text: str) -> Iterator[tuple[Any, int, int]]:

@@ -7,6 +7,7 @@ Nothing here changes a strict verdict on a call that is due.
 import re
 from dataclasses import dataclass
 
+from cogexp.chat.thinking import OPENINGS
 from cogexp.evaluate.tool_calls.calls import ARGUMENT_KEYS, NAME_KEYS, find_calls
 
 PATIENCE = 24  # tokens of text before any JSON
@@ -17,7 +18,7 @@ _OTHER_KEYS = (*ARGUMENT_KEYS, "tool_calls", "type", "id")
 @dataclass(frozen=True)
 class LostJson:
     def __call__(self, text: str, tokens: int) -> bool:
-        return tokens >= PATIENCE // 2 and not text.lstrip().startswith(("{", "[", "<think>"))
+        return tokens >= PATIENCE // 2 and not text.lstrip().startswith(("{", "[", *OPENINGS))
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class LostCall:
         text = text.strip()
         if text.startswith(("{", "[")):
             return self._has_all_calls(text) and self._text_follows(text)
-        if not text or "<think>".startswith(text[:7]):
+        if not text or any(tag.startswith(text[: len(tag)]) for tag in OPENINGS):
             return False
         # Text has come first, so only the lenient verdict is still open.
         if "{" not in text:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cogexp.chat.thinking import is_still_thinking
 from cogexp.evaluate.cases import Case, Expected
 from cogexp.evaluate.tool_calls.calls import (
     Call,
@@ -54,7 +55,7 @@ def _first_failure(
     case: Case, form: CallFormat, reply: str, ended: bool, found: list[Call]
 ) -> tuple[str, str] | None:
     cut = "" if ended else " (the reply was cut off)"
-    if not ended and "<think>" in reply and "</think>" not in reply:
+    if not ended and is_still_thinking(reply):
         return "valid_json", "the reply was cut off in its thoughts; raise the limit on its tokens"
     try:
         values = form.read_json(reply, case.schemas)

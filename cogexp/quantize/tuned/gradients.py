@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from cogexp import console
+from cogexp.models.families import ATTENTION
 from cogexp.quantize.tuned.moments import Moments, damped
 from cogexp.quantize.tuned.network import EMBEDDINGS, HEAD, Batch, Matrix, Network, Sublayer
 
@@ -46,7 +47,7 @@ class Backward:
         with console.progress("Measuring sensitivity", 3 * len(network.sublayers), "step") as bar:
             for part in map(network.load, network.sublayers):
                 kept.append([rows.to("cpu", torch.bfloat16) for rows in hidden])
-                hidden = [_run(part, *pair) for pair in zip(hidden, batches, strict=True)]
+                hidden = [part(*pair) for pair in zip(hidden, batches, strict=True)]
                 bar.update()
             head = network.load(network.head)
             carried = [self._probe(head, *pair) for pair in zip(hidden, batches, strict=True)]
@@ -59,7 +60,7 @@ class Backward:
                 yield part, seen
                 bar.update(2)
         for grad in carried:
-            self._at_embeddings.add(grad * network.embedding_scale)
+            self._at_embeddings.add(grad * network.multipliers.embedding)
 
     def tables(self) -> dict[str, Tensor]:
         """Once the sublayers are through: moments H such that a row's error e costs e H eᵀ."""
@@ -77,15 +78,13 @@ class Backward:
             logits = self.network.logits(normed, head)
             chances = logits.detach().softmax(-1)
             doubt = 1 - torch.linalg.vector_norm(chances, dim=-1, keepdim=True).square()
-            self._at_head.add(normed.detach() * doubt.clamp(min=0).sqrt())
+            self._at_head.add(
+                normed.detach() * self.network.multipliers.logits * doubt.clamp(min=0).sqrt()
+            )
             probe = torch.empty_like(chances).normal_(generator=self._random).mul_(chances.sqrt())
             probe.addcmul_(chances, probe.sum(-1, keepdim=True), value=-1)
             grad[places] = torch.autograd.grad(logits, rows, probe)[0]
         return grad
-
-
-def _run(part: Sublayer, hidden: Tensor, batch: Batch) -> Tensor:
-    return hidden + part.added(part.writer(part.inner(part.norm(hidden), batch)))
 
 
 @torch.enable_grad()
@@ -97,7 +96,7 @@ def _carry_back(
         item.matrix.register_forward_hook(lambda own, x, y: calls.update({own: (x[0], y)}))
         for item in seen
     ]
-    output = _run(part, hidden.requires_grad_(), batch)
+    output = part(hidden.requires_grad_(), batch)
     for hook in hooks:
         hook.remove()
     outputs = [calls[item.matrix][1] for item in seen]
@@ -109,8 +108,8 @@ def _carry_back(
 
 
 def output_moments(part: Sublayer, seen: Seen) -> Tensor | None:
-    """G, or None for an MLP's readers: their many outputs pass a gate each, and hardly interact."""
-    if not part.is_attention and seen.matrix is not part.writer:
+    """G, or None for readers outside attention: their outputs are gated, and hardly interact."""
+    if part.kind != ATTENTION and seen.matrix is not part.writer:
         return None
     moments = Moments(len(seen.matrix.weight), seen.matrix.weight.device)
     for grad in seen.gradients:

@@ -1,35 +1,26 @@
-"""A model taken apart, so that it can run one sublayer at a time.
-
-Every exportable architecture is a chain of sublayers of one form, attention and MLP in turn:
-
-    hidden += after(writer(body(norm(hidden))))
-
-The matrices inside `body` are the sublayer's readers. Parts are found by their GGUF names.
-"""
+"""A model taken apart, so that it can run one sublayer at a time, as its family describes them."""
 
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from cogexp.compute.attention import PACKED, Layout
+from cogexp.compute.convolution import packed_convolution
 from cogexp.compute.matmul import linear
-from cogexp.compute.packing import Pack
-from cogexp.export.architectures import ARCHITECTURES
+from cogexp.compute.packing import Pack, pack
+from cogexp.data.examples import Example
+from cogexp.errors import ModelError
 from cogexp.export.checkpoint import Checkpoint
+from cogexp.models.families import ATTENTION, CONVOLUTION, EMBEDDINGS, HEAD, Family, Part, family_of
+from cogexp.models.logits import Logits, fp32_logits, logit_error
 
-EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
-
-# norm, readers, writer, and the norm that Gemma has after it
-_FORMS = (
-    ("attn_norm", ("attn_q", "attn_k", "attn_v", "attn_qkv"), "attn_output", "post_attention_norm"),
-    ("ffn_norm", ("ffn_gate", "ffn_up"), "ffn_down", "post_ffw_norm"),
-)
+_CHECKED_TOKENS, _TOLERANCE = 24, 1e-3
 # A prompt's token counts only through the attention that answers pay to it. A row's first token
 # gets most of the attention of all the others.
 _PROMPT_WEIGHT, _FIRST_WEIGHT = 0.3, 16.0
@@ -60,81 +51,110 @@ class Batch:
     options: dict[int, dict[str, Any]]  # what the model passes to each sublayer's body
 
 
+class _Stacked(nn.ModuleList):
+    """Matrices that the file keeps apart, and the model as one."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.cat([matrix(rows) for matrix in self], -1)
+
+
 class Sublayer(nn.Module):
-    def __init__(self, index: int, body: nn.Module, parts: dict[str, Any]) -> None:
+    def __init__(self, index: int, part: Part, model: Any, family: Family) -> None:
+        """Takes the part's matrices out of the model, and leaves its body without the writer."""
         super().__init__()
-        norm, readers, writer, after = _FORMS[index % 2]
-        self.index, self.body = index, body
-        self.is_attention = index % 2 == 0
-        self.norm, self.writer, self.after = parts[norm], parts[writer], parts.get(after)
-        self.readers: list[Matrix] = [parts[name] for name in readers if name in parts]
+        self.index, self.kind, self.residual = (
+            index,
+            part.kind,
+            family.multipliers(model.config).residual,
+        )
+        self.body, self.norm = model.get_submodule(part.body), model.get_submodule(part.norm)
+        self.after = model.get_submodule(part.after) if part.after else None
+        self.readers: list[Matrix] = []
+        for path in part.readers:
+            found = _matrices(model, path, family)
+            model.set_submodule(path, _Stacked(found) if found[1:] else found[0])
+            self.readers += found
+        (self.writer,) = _matrices(model, part.writer, family)
+        model.set_submodule(part.writer, nn.Identity())
 
     def inner(self, normed: Tensor, batch: Batch) -> Tensor:
         """The writer's input."""
+        if self.kind == CONVOLUTION:
+            return packed_convolution(self.body, normed[None], batch.inputs["packed_layout"])[0]
         output = self.body(normed[None], **batch.options[self.index])
-        return (output[0] if self.is_attention else output)[0]
+        return (output[0] if self.kind == ATTENTION else output)[0]
 
     def added(self, written: Tensor) -> Tensor:
-        return written if self.after is None else self.after(written)
+        return (written if self.after is None else self.after(written)) * self.residual
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return hidden + self.added(self.writer(self.inner(self.norm(hidden), batch)))
+
+
+def _matrices(model: Any, path: str, family: Family) -> list[Matrix]:
+    old, names = model.get_submodule(path), family.gguf_names(path, model.config)
+    weights = (old.weight.data if isinstance(old, nn.Linear) else old.weight.data.mT).chunk(
+        len(names)
+    )
+    biases = [None] * len(names) if old.bias is None else old.bias.data.chunk(len(names))
+    pieces = zip(names, weights, biases, strict=True)
+    return [Matrix(f"{name}.weight", weight, bias) for name, weight, bias in pieces]
 
 
 class _Recorder(nn.Module):
     """Stands in the model for a sublayer's body, to see what the model would pass to it."""
 
-    def __init__(self, index: int, options: dict[int, dict[str, Any]]) -> None:
+    def __init__(self, part: Sublayer, options: dict[int, dict[str, Any]]) -> None:
         super().__init__()
-        self.index, self.options = index, options
+        self.index, self.kind, self.options = part.index, part.kind, options
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Any:
         self.options[self.index] = options
         nothing = torch.zeros_like(hidden_states)
-        return nothing if self.index % 2 else (nothing, None)
+        return (nothing, None) if self.kind == ATTENTION else nothing
 
 
 class Network:
     """The matrices stay on the host in their stored type. Activations come and go in fp32."""
 
     def __init__(self, folder: Path, device: torch.device, tied: bool) -> None:
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=Checkpoint(folder).dtype, attn_implementation=PACKED
-        ).requires_grad_(False)
-        self.config, self.device, self.tied = model.config, device, tied
-        self._architecture = ARCHITECTURES[self.config.model_type]
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=Checkpoint(folder).dtype)
+        self.config, self.device, self.tied = model.requires_grad_(False).config, device, tied
+        ids = np.random.RandomState(0).randint(self.config.vocab_size, size=_CHECKED_TOKENS + 1)
+        wanted = fp32_logits(model, ids[:-1].tolist())
+        self.config._attn_implementation = PACKED
+
+        family = family_of(self.config)
+        assert family is not None
+        self._family, self.multipliers = family, family.multipliers(self.config)
         self._options: dict[int, dict[str, Any]] = {}
-        names = gguf.get_tensor_name_map(
-            self._architecture.gguf_arch, self.config.num_hidden_layers
-        )
-        paths = {names.get_name(path): path for path, _ in model.named_modules()}
-        self.sublayers = [
-            self._take_out(model, paths, index)
-            for index in range(2 * self.config.num_hidden_layers)
-        ]
+        self.final_norm = family.final_norm(model)
+        self.sublayers: list[Sublayer] = []
+        for index, part in enumerate(family.parts(model)):
+            self.sublayers.append(Sublayer(index, part, model, family))
+            model.set_submodule(part.body, _Recorder(self.sublayers[-1], self._options))
         self._table = model.get_input_embeddings()
         self.embeddings = Matrix(EMBEDDINGS, self._table.weight.data, None)
         self.head = Matrix(HEAD, model.get_output_embeddings().weight.data, None)
-        self.embedding_scale: float = getattr(self._table, "scalar_embed_scale", 1.0)
-        self.final_norm = model.get_submodule(paths["output_norm"])
         # What is left of the model makes the embeddings, the positions and the bodies' options.
         self._shell = model.base_model.to(device, torch.float32)
         if hasattr(self._table, "embed_scale"):  # Gemma rounds it to the weights' type
-            self._table.embed_scale.fill_(self.embedding_scale)
+            self._table.embed_scale.fill_(self.multipliers.embedding)
+        self._check(pack([Example(ids.astype(np.int32), np.arange(len(ids)) > 0)]), wanted)
 
-    def _take_out(self, model: nn.Module, paths: dict[Any, str], index: int) -> Sublayer:
-        norm, readers, writer, after = _FORMS[index % 2]
-        prefix = f"blk.{index // 2}."
-        roles = [role for role in (norm, *readers, writer, after) if prefix + role in paths]
-        parts: dict[str, Any] = {role: model.get_submodule(paths[prefix + role]) for role in roles}
-        for role in parts.keys() & {*readers, writer}:
-            old = parts[role]
-            weight = old.weight.data if isinstance(old, nn.Linear) else old.weight.data.mT
-            bias = None if old.bias is None else old.bias.data
-            parts[role] = Matrix(f"{prefix}{role}.weight", weight, bias)
-            inside = nn.Identity() if role == writer else parts[role]
-            model.set_submodule(paths[prefix + role], inside)
-        path = paths[prefix + writer].rpartition(".")[0]
-        sublayer = Sublayer(index, model.get_submodule(path), parts)
-        model.set_submodule(path, _Recorder(index, self._options))
-        return sublayer
+    @torch.no_grad()
+    def _check(self, row: Pack, wanted: Logits) -> None:
+        """A description that misses something of the model would have us tune another one."""
+        batch = self.batch(row)
+        hidden = self.enter(batch)
+        for part in map(self.load, self.sublayers):
+            hidden = part(hidden, batch)
+        got = self.logits(self.final_norm(hidden), self.load(self.head))
+        if not (error := logit_error(wanted, got.cpu().numpy())) <= _TOLERANCE:
+            raise ModelError(
+                f"This {self.config.model_type} model cannot be tuned: taken apart, its logits are "
+                f"off by {error:.1%}. Pass gguf_eval.method=imatrix."
+            )
 
     def matrices(self) -> list[Matrix]:
         inner = [matrix for part in self.sublayers for matrix in (*part.readers, part.writer)]
@@ -147,16 +167,16 @@ class Network:
     def file_rows(self, matrix: Matrix) -> Tensor:
         """For each row in the GGUF file, the matrix's row that it holds."""
         rows = torch.arange(len(matrix.weight))[:, None]
-        return self._architecture.adapt(matrix.name, rows, self.config).flatten()
+        return self._family.adapt(matrix.name, rows, self.config).flatten()
 
-    def batch(self, pack: Pack) -> Batch:
+    def batch(self, row: Pack) -> Batch:
         ids, positions, predictors = (
             torch.from_numpy(values).to(self.device)
-            for values in (pack.ids, pack.positions, pack.predictors)
+            for values in (row.ids, row.positions, row.predictors)
         )
         weights = torch.full((len(ids), 1), _PROMPT_WEIGHT, device=self.device)
         weights[predictors], weights[positions == 0] = 1, _FIRST_WEIGHT
-        inputs = {"position_ids": positions[None], "packed_layout": Layout(pack, self.device)}
+        inputs = {"position_ids": positions[None], "packed_layout": Layout(row, self.device)}
         return Batch(ids, predictors.unique(), weights, inputs, {})
 
     def enter(self, batch: Batch, embeddings: Tensor | None = None) -> Tensor:
@@ -171,5 +191,8 @@ class Network:
         return seen[0]
 
     def logits(self, normed: Tensor, head: Matrix) -> Tensor:
-        logits, cap = head(normed), getattr(self.config, "final_logit_softcapping", None)
+        logits, cap = (
+            head(normed * self.multipliers.logits),
+            getattr(self.config, "final_logit_softcapping", None),
+        )
         return cap * torch.tanh(logits / cap) if cap else logits

@@ -93,7 +93,7 @@ class Tuner:
         wanted = part.writer(part.inner(part.norm(before), batch))
         self.exact[index] = after = before + part.added(wanted)
         if part.after is None:  # it can then also cancel errors that the residual stream carries
-            wanted = after - self.actual[index]
+            wanted = (after - self.actual[index]) / part.residual
             size = torch.maximum(before.square().mean(1), after.square().mean(1))
         else:
             size = wanted.square().mean(1)

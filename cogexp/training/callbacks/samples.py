@@ -27,7 +27,6 @@ class Samples(Callback):
         cfg: SamplesConfig,
         tokenizer: Any,
         chat: bool,
-        template_kwargs: dict[str, Any],
         folder: Path,
         logger: Logger,
     ) -> None:
@@ -36,7 +35,7 @@ class Samples(Callback):
         self.folder = folder
         self.logger = logger
         self.prompts = [
-            encode(tokenizer, render_prompt(tokenizer, [_asked(prompt)], None, template_kwargs))
+            encode(tokenizer, render_prompt(tokenizer, [_asked(prompt)]))
             if chat
             else tokenizer(prompt).input_ids
             for prompt in cfg.prompts

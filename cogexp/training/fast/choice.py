@@ -12,6 +12,7 @@ from cogexp import console
 from cogexp.compute.device import Hardware
 from cogexp.data.examples import Example
 from cogexp.errors import first_line
+from cogexp.models.families import family_of
 from cogexp.models.parts import is_stateful, trainable, without_adapter
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.guards import is_out_of_memory
@@ -36,7 +37,7 @@ def choose_objective(
     plain = Objective(model, hardware.device, stateful_rows if is_stateful(model) else None)
     if not fast:
         return plain
-    reason = _known_obstacle(model)
+    reason = _known_obstacle(model, longest)
     if reason is None:
         try:
             packed = PackedObjective(model, hardware.device)
@@ -51,7 +52,7 @@ def choose_objective(
     return plain
 
 
-def _known_obstacle(model: nn.Module) -> str | None:
+def _known_obstacle(model: nn.Module, longest: int) -> str | None:
     inner = without_adapter(model)
     if is_stateful(model):
         return "it has state, so its examples are never joined"
@@ -59,9 +60,13 @@ def _known_obstacle(model: nn.Module) -> str | None:
         return "its forward pass is its own"
     if not getattr(inner, "_supports_attention_backend", False):
         return "its attention cannot be replaced"
+    # A slight leak from one example into the next could pass the probe.
+    if not family_of(inner.config) and any(isinstance(x, nn.Conv1d) for x in inner.modules()):
+        return "it has recurrent or convolution layers, which would run on into the next example"
     # These change the frequencies with the longest row of a pass, which no short probe shows.
-    rope = str(getattr(inner.config, "rope_parameters", ""))
-    if "dynamic" in rope or "longrope" in rope:
+    rope = getattr(inner.config, "rope_parameters", None) or {}
+    is_short = longest <= rope.get("original_max_position_embeddings", 0)
+    if "dynamic" in str(rope) or ("longrope" in str(rope) and not is_short):
         return "its rotary embedding depends on the row's length"
     if getattr(inner.config, "final_logit_softcapping", None):
         return "its logits have a soft cap"

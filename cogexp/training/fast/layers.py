@@ -13,15 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from cogexp.compute.matmul import compute_dtype, linear, project, weight_gradient
+from cogexp.models.families import MLP, family_of
 
 Forward = Callable[..., Tensor]
 
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
-
-def lean_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
+def lean_forwards(model: Any) -> dict[nn.Module, Forward]:
     """A replacement for each module that has one. Subclasses have none: they may differ."""
     forwards: dict[nn.Module, Forward] = {}
+    family = family_of(model.config)
+    llama_like = family is not None and family.llama_like
     for module in model.modules():
         kind = type(module)
         name = kind.__name__ if kind.__module__.startswith("transformers.") else None
@@ -33,10 +34,13 @@ def lean_forwards(model: nn.Module) -> dict[nn.Module, Forward]:
             forwards[module] = partial(_lora_linear, module)
         elif name == "Conv1D":  # GPT-2's linear layer, stored transposed
             forwards[module] = partial(_transposed_linear, module)
-        elif name in [f"{family}RMSNorm" for family in _FAMILIES]:
+        elif llama_like and name and name.endswith("RMSNorm"):
             forwards[module] = partial(_rms_norm, module)
-        elif name in [f"{family}MLP" for family in _FAMILIES] and _has_silu(module):
-            forwards[module] = partial(_gated_mlp, module)
+    if family and llama_like and getattr(model.config, "hidden_act", "silu") in ("silu", "swish"):
+        for part in family.parts(model):
+            body, *matrices = map(model.get_submodule, (part.body, *part.readers, part.writer))
+            if part.kind == MLP and "forward" not in vars(body):
+                forwards[body] = partial(_gated_mlp, matrices[:-1], matrices[-1])
     return forwards
 
 
@@ -55,10 +59,6 @@ def only_at(places: Tensor, forward: Forward, hidden: Tensor) -> Tensor:
     """Run a token-wise layer at some places of the row, and give zeros at the others."""
     part = forward(hidden.index_select(1, places))
     return part.new_zeros(*hidden.shape[:2], part.shape[2]).index_copy(1, places, part)
-
-
-def _has_silu(module: Any) -> bool:
-    return module.config.hidden_act in ("silu", "swish")
 
 
 def _is_simple_lora(module: Any) -> bool:
@@ -92,8 +92,9 @@ def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
     return _RmsNorm.apply(hidden, module.weight, module.variance_epsilon, compute_dtype(hidden))
 
 
-def _gated_mlp(module: Any, hidden: Tensor) -> Tensor:
-    gate, up, down = module.gate_proj(hidden), module.up_proj(hidden), module.down_proj
+def _gated_mlp(readers: list[nn.Module], down: Any, hidden: Tensor) -> Tensor:
+    outputs = [reader(hidden) for reader in readers]
+    gate, up = outputs if outputs[1:] else outputs[0].chunk(2, -1)
     if type(down) is nn.Linear and down.bias is None:
         return _SiluGate.apply(gate, up, down.weight)
     return down(_SiluGate.apply(gate, up, None))

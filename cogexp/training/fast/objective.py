@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from cogexp.compute import packing
 from cogexp.compute.attention import PACKED, Layout
+from cogexp.compute.convolution import packed_convolution
 from cogexp.data.examples import Example
-from cogexp.models.parts import decoder_layers, without_adapter
+from cogexp.models.families import CONVOLUTION, family_of
+from cogexp.models.parts import without_adapter
 from cogexp.training.fast import layers
 from cogexp.training.fast.head import head_loss
 from cogexp.training.objective import Objective
@@ -21,10 +23,15 @@ class PackedObjective(Objective):
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__(model, device)
         self._predictors = torch.empty(0)
+        inner = without_adapter(model)
+        family = family_of(inner.config)
+        self._logit_scale = family.multipliers(inner.config).logits if family else 1.0
         # A GPU's own kernels are already fused, and there Python's overhead would dominate.
-        self._forwards = layers.lean_forwards(model) if device.type == "cpu" else {}
-        last: Any = getattr(decoder_layers(model)[-1], "mlp", None)
-        if type(last).__name__.endswith("MLP") and "forward" not in vars(last):
+        self._forwards = layers.lean_forwards(inner) if device.type == "cpu" else {}
+        parts = family.parts(inner) if family else []
+        for body in (inner.get_submodule(x.body) for x in parts if x.kind == CONVOLUTION):
+            self._forwards[body] = partial(self._convolution, body)
+        if parts and "forward" not in vars(last := inner.get_submodule(parts[-1].body)):
             # Nothing attends to the last layer's output, so it matters only where it predicts.
             self._forwards[last] = partial(self._last_mlp, self._forwards.get(last, last.forward))
 
@@ -47,14 +54,18 @@ class PackedObjective(Objective):
             torch.from_numpy(values).to(self.device)
             for values in (pack.ids, pack.positions, pack.predictors, pack.labels)
         )
-        model = without_adapter(self.model)
+        model, self._layout = without_adapter(self.model), Layout(pack, self.device)
         hidden = model.base_model(
             input_ids=ids[None],
             position_ids=positions[None],
             use_cache=False,
-            packed_layout=Layout(pack, self.device),
+            packed_layout=self._layout,
         ).last_hidden_state[0]
-        return head_loss(hidden.index_select(0, self._predictors), _head(model), labels, scale)
+        hidden = hidden.index_select(0, self._predictors) * self._logit_scale
+        return head_loss(hidden, _head(model), labels, scale)
+
+    def _convolution(self, module: nn.Module, hidden_states: Tensor, **_: Any) -> Tensor:
+        return packed_convolution(module, hidden_states, self._layout)
 
     def _last_mlp(self, forward: layers.Forward, hidden: Tensor) -> Tensor:
         return layers.only_at(self._predictors.unique(), forward, hidden)

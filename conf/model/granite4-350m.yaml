@@ -1,0 +1,1 @@
+name: ibm-granite/granite-4.0-350m

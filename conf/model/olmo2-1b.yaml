@@ -1,0 +1,1 @@
+name: allenai/OLMo-2-0425-1B-Instruct

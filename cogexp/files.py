@@ -100,3 +100,8 @@ def share(source: Path, target: Path) -> None:
 
 def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def cache_folder() -> Path:
+    """For what belongs to an installation, and not to any run."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cogexp"

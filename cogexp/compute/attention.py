@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from transformers import AttentionInterface
 
+from cogexp.compute import fused, kernels
 from cogexp.compute.packing import Pack
 
+_FLEX_TILE = 128
 PACKED = "cogexp_packed"  # the value of `attn_implementation` that selects it
 
 # Small enough that a block's scores stay in the processor's cache, and that little of the work
@@ -32,7 +34,9 @@ class Block:
 class Layout:
     """Who attends to whom in one pack. Worked out once, and used by every layer."""
 
-    def __init__(self, pack: Pack, device: torch.device) -> None:
+    def __init__(self, pack: Pack, device: torch.device, with_flex: bool = True) -> None:
+        """Without flex attention, a GPU takes the blocks too, which need no compiler."""
+        self.with_flex = with_flex
         self.pack = pack
         self.device = device
         self.blocks = cache(self._blocks)
@@ -46,6 +50,17 @@ class Layout:
         for at in np.flatnonzero((np.diff(positions, prepend=-1) != 1) & (positions > 0)):
             parents[at] = np.flatnonzero(positions[:at] == positions[at] - 1)[-1]
         return torch.from_numpy(parents).to(self.device)
+
+    @cached_property
+    def tree(self) -> tuple[Tensor, Tensor]:
+        """Ends and positions. A kernel may ask about places up to the next multiple of its tile."""
+        ends, positions = (
+            torch.from_numpy(np.pad(values, (0, -len(values) % _FLEX_TILE))).to(
+                self.device, torch.int32
+            )
+            for values in (self.pack.ends, self.pack.positions)
+        )
+        return ends, positions
 
     def _blocks(self, window: int | None) -> list[Block]:
         ends, positions = self.pack.ends, self.pack.positions
@@ -64,12 +79,7 @@ class Layout:
         return blocks
 
     def _block_mask(self, window: int | None) -> BlockMask:
-        length = len(self.pack.ends)
-        # The kernel may ask about places up to the next multiple of its tile, 128.
-        ends, positions = (
-            torch.from_numpy(np.pad(values, (0, -length % 128))).to(self.device)
-            for values in (self.pack.ends, self.pack.positions)
-        )
+        length, (ends, positions) = len(self.pack.ends), self.tree
 
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return _sees(query, key, ends, positions, window)
@@ -98,7 +108,13 @@ def packed_attention(
     if any(options.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("its attention has a soft cap or sinks")
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if query.is_cuda and not dropout:
+    width = query.shape[-1]
+    if not dropout and width % fused.TILE == 0 and width == value.shape[-1] and kernels.suit(value):
+        return fused.Attention.apply(
+            query, key, value, packed_layout.tree, scaling, sliding_window
+        ), None
+    # Under one tile, flex attention takes a decoding kernel that some ratios of heads lack.
+    if query.is_cuda and packed_layout.with_flex and not dropout and query.shape[2] >= _FLEX_TILE:
         # Under autocast, the rotary embedding leaves queries and keys in fp32.
         query, key = query.to(value.dtype), key.to(value.dtype)
         mask = packed_layout.block_mask(sliding_window)

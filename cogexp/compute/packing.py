@@ -53,17 +53,21 @@ def split(examples: Sequence[Example], budget: int) -> list[list[Example]]:
         own = inputs(example)
         shared = shared_length(inputs(groups[-1][-1]), own) if groups else 0
         prefix = min(common, shared)
-        if groups and tokens + len(own) - shared <= budget + prefix + min(prefix, budget):
+        added = len(own) + sum(
+            len(x) - shared_length(own, x) for x in map(inputs, example.rows[1:])
+        )
+        if groups and tokens + added - shared <= budget + prefix + min(prefix, budget):
             groups[-1].append(example)
-            tokens, common = tokens + len(own) - shared, prefix
+            tokens, common = tokens + added - shared, prefix
         else:
             groups.append([example])
-            tokens = common = len(own)
+            tokens, common = added, len(own)
     return groups
 
 
 def pack(examples: Sequence[Example]) -> Pack:
-    ids, positions, predictors, labels = [], [], [], []
+    """The labels keep the order of `examples`."""
+    ids, positions, predictors = [], [], {}
     ends = np.zeros(sum(len(example.ids) for example in examples), np.int64)
     previous = np.empty(0, np.int32)
     places = np.empty(0, np.int64)  # where each token of the previous example lies in the row
@@ -77,9 +81,8 @@ def pack(examples: Sequence[Example]) -> Pack:
         ends[places] = size
         ids.append(own[shared:])
         positions.append(np.arange(shared, len(own)))
-        trained = np.flatnonzero(example.trained)
-        predictors.append(places[trained - 1])
-        labels.append(example.ids[trained])
+        predictors[id(example)] = places[np.flatnonzero(example.trained) - 1]
         previous = own
-    columns = (ids, positions, [ends[:size]], predictors, labels)
+    labels = [example.ids[example.trained] for example in examples]
+    columns = (ids, positions, [ends[:size]], [predictors[id(x)] for x in examples], labels)
     return Pack(*(np.concatenate(parts).astype(np.int64) for parts in columns))

@@ -18,6 +18,23 @@ class Example:
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]  # never set at 0, and set at least once
     source: str = ""  # such as "faq.csv, row 214"
+    # What some losses need besides:
+    rejected: "Example | None" = None  # the same prompt with a worse answer
+    reference: float = 0.0  # how much likelier the untrained model found this row, in nats
+    teacher: "TopTokens | None" = None
+
+    @property
+    def rows(self) -> tuple["Example", ...]:
+        """Those that must share a forward pass."""
+        return (self,) if self.rejected is None else (self, self.rejected)
+
+
+@dataclass(frozen=True)
+class TopTokens:
+    """For each trained token: itself, and then the others that a teacher finds likeliest."""
+
+    ids: NDArray[np.int32]  # [trained, k]
+    log_probs: NDArray[np.float32]  # [trained, k]
 
 
 @dataclass(frozen=True)

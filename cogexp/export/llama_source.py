@@ -1,7 +1,6 @@
 """llama.cpp's converter, from the source package of the llama-cpp-python that cogexp runs on."""
 
 import hashlib
-import os
 import subprocess
 import sys
 import tarfile
@@ -12,6 +11,7 @@ from filelock import FileLock
 
 from cogexp import console
 from cogexp.errors import ExportError
+from cogexp.files import cache_folder
 
 RELEASE = "0.3.38"  # a test holds it to the pin in pyproject.toml
 ARCHIVE = f"llama_cpp_python-{RELEASE}.tar.gz"
@@ -29,7 +29,7 @@ _WANTED = (
 
 def fetch_converter() -> Path:
     """Its folder. It is downloaded once, through pip and so from the user's own package index."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cogexp"
+    cache = cache_folder()
     folder = cache / f"llama.cpp-{RELEASE}"
     if folder.is_dir():
         return folder

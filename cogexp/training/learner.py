@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from cogexp.compute.device import Hardware
+from cogexp.compute.matmul import casting_once
 from cogexp.config.trainer import TrainerConfig
 from cogexp.data.examples import Example
 from cogexp.errors import TrainingError
 from cogexp.models.parts import copy_state, restore_state, trainable, undisturbed
 from cogexp.training import processes
-from cogexp.training.objective import Objective, count_trained
+from cogexp.training.losses import Loss
+from cogexp.training.losses.sft import SFT
+from cogexp.training.objective import Objective
 
 _NAMED_ROWS = 4
 
@@ -35,6 +39,7 @@ class Learner:
     schedule: Any
     hardware: Hardware
     cfg: TrainerConfig
+    loss: Loss = SFT
 
     def __post_init__(self) -> None:
         self.model = self.objective.model
@@ -42,19 +47,20 @@ class Learner:
         self.scaler = torch.amp.GradScaler(self.hardware.device.type, enabled=fp16)
 
     def learn(self, batch: Sequence[Example]) -> dict[str, float]:
-        """One optimizer step on the mean loss over all the batch's trained tokens."""
+        """One optimizer step on the mean loss over the whole batch."""
         # Processes average their gradients, so each one's share counts that many times.
-        scale = self.scaler.get_scale() * processes.count() / count_trained(batch)
+        scale = self.scaler.get_scale() * processes.count() / self.loss.count(batch)
         self.scaler.scale(torch.zeros((), device=self.hardware.device))  # sets the scaler up
         self.optimizer.zero_grad()
         scaled = torch.zeros((), device=self.hardware.device)
-        for examples, weight, last in self._passes(batch):
-            with processes.averaging(self.wrapped, last), self.objective.active():
-                with self.hardware.autocast():
-                    part = self.wrapped(examples, scale * weight)
-                part.backward()
-            scaled += part.detach()
-        loss = processes.total(scaled.item()) / scale / count_trained(batch)
+        with self._casts():
+            for examples, weight, last in self._passes(batch):
+                with processes.averaging(self.wrapped, last), self.objective.active():
+                    with self.hardware.autocast():
+                        part = self.wrapped(examples, scale * weight, self.loss)
+                    part.backward()
+                scaled += part.detach()
+        loss = processes.total(scaled.item()) / scale / self.loss.count(batch)
         if not math.isfinite(loss):
             raise NotFinite("loss", batch)
         rate = float(self.optimizer.param_groups[0]["lr"])
@@ -68,9 +74,20 @@ class Learner:
         # In fp16 an overflow is how the scaler finds its scale: it skips the step and lowers it.
         if not math.isfinite(size) and self.scaler.get_scale() <= 1:
             raise NotFinite("gradient", batch)
-        if 0 < self.cfg.max_grad_norm < size:
+        is_clipped, optimizer = 0 < self.cfg.max_grad_norm < size, self.optimizer
+        if (
+            is_clipped
+            and optimizer.defaults.get("fused")
+            and norm.is_cpu
+            and not self.scaler.is_enabled()
+            and not processes.is_sharded(norm)
+        ):
+            # A fused optimizer divides by this as it reads, which saves a pass over memory.
+            vars(optimizer)["grad_scale"] = (norm + 1e-6) / self.cfg.max_grad_norm
+        elif is_clipped:
             torch.nn.utils.clip_grads_with_norm_(weights, self.cfg.max_grad_norm, norm)
-        self.scaler.step(self.optimizer)
+        self.scaler.step(optimizer)
+        vars(optimizer).pop("grad_scale", None)
         self.scaler.update()
         if isinstance(self.schedule, torch.optim.lr_scheduler.ReduceLROnPlateau):
             self.schedule.step(loss)
@@ -80,12 +97,22 @@ class Learner:
         return size
 
     def mean_loss(self, examples: Sequence[Example]) -> float:
-        total = 0.0
-        with undisturbed(self.model), self.objective.active(), self.hardware.autocast():
+        total, loss = 0.0, self.loss.held_out or self.loss
+        with (
+            undisturbed(self.model),
+            self._casts(),
+            self.objective.active(),
+            self.hardware.autocast(),
+        ):
             for group, weight, _ in self._passes(examples):
-                total += self.objective(group, weight).item()
+                total += self.objective(group, weight, loss).item()
         processes.reshard(self.objective)
-        return processes.total(total) / count_trained(examples)
+        return processes.total(total) / loss.count(examples)
+
+    def _casts(self) -> AbstractContextManager[None]:
+        # FSDP gathers each layer's weights anew, and a GPU is short of memory, not of bandwidth.
+        is_worth_it = self.hardware.device.type == "cpu" and self.cfg.strategy != "fsdp"
+        return casting_once() if is_worth_it else nullcontext()
 
     def _passes(self, batch: Sequence[Example]) -> Iterator[tuple[list[Example], float, bool]]:
         """This process's forward passes, each with its weight and whether it is the last.

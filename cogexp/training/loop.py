@@ -13,6 +13,7 @@ from cogexp.training import processes
 from cogexp.training.batches import Batches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.learner import Learner, NotFinite
+from cogexp.training.losses.sft import SFT
 from cogexp.training.randomness import reseed
 from cogexp.training.signals import deferred_interrupts
 
@@ -101,15 +102,16 @@ class Loop:
             raise TrainingError(self._diverged(error)) from error
         self._heap.after_step()
         seconds = time.perf_counter() - started
-        tokens = sum(len(example.ids) for example in batch)
+        tokens = sum(len(row.ids) for example in batch for row in example.rows)
         progress.step += 1
         progress.examples += len(batch)
         progress.tokens += tokens
         progress.seconds += seconds
+        if self.learner.loss is SFT:
+            metrics["train/perplexity"] = perplexity(metrics["train/loss"])
         return {
             "step": progress.step,
             **metrics,
-            "train/perplexity": perplexity(metrics["train/loss"]),
             "train/tokens_per_s": tokens / seconds,
             "train/epoch": progress.step / self.batches.steps_per_epoch,
         }

@@ -1,7 +1,7 @@
-"""What the loop minimises, and its plain form: padded rows through the model's own forward."""
+"""The forward pass that a loss is given: plainly, as padded rows through the model's own code."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from cogexp.data.examples import Example
 from cogexp.errors import TrainingError
+from cogexp.training.losses import Loss, OnLogProbs, Output
+from cogexp.training.losses.sft import SFT
 
 IGNORED = -100  # torch's and transformers' label for "no loss here"
 
@@ -30,8 +32,8 @@ class Objective(nn.Module):
             starts = range(0, len(examples), self.max_rows)
             return [list(examples[start : start + self.max_rows]) for start in starts]
         groups: list[list[Example]] = []
-        for example in sorted(examples, key=lambda example: -len(example.ids)):
-            if groups and (len(groups[-1]) + 1) * len(groups[-1][0].ids) <= budget:
+        for example in sorted(examples, key=_longest, reverse=True):
+            if groups and len(rows_of([*groups[-1], example])) * _longest(groups[-1][0]) <= budget:
                 groups[-1].append(example)
             else:
                 groups.append([example])
@@ -41,16 +43,15 @@ class Objective(nn.Module):
         """Holds around a forward pass and its backward pass."""
         return nullcontext()
 
-    def forward(self, examples: Sequence[Example], scale: float) -> Tensor:
-        """`scale` times the loss summed over the examples' trained tokens."""
-        batch = {name: tensor.to(self.device) for name, tensor in padded(examples).items()}
-        labels = batch["labels"]
+    def forward(self, examples: Sequence[Example], scale: float, loss: Loss = SFT) -> Tensor:
+        """`scale` times the loss summed over the examples."""
+        return loss.total(self.predict(rows_of(examples), loss is SFT), examples, scale)
+
+    def predict(self, rows: Sequence[Example], with_own_loss: bool = False) -> Output:
+        batch = {name: tensor.to(self.device) for name, tensor in padded(rows).items()}
+        labels = batch["labels"] if with_own_loss else batch.pop("labels")
         output = self.model(batch.pop("input_ids"), **self._accepted(batch | {"use_cache": False}))
-        loss = _part(output, "loss")
-        if loss is not None:  # the model's own mean, with whatever terms it adds
-            return loss * (count_trained(examples) * scale)
-        logits = logits_of(output)[:, :-1].flatten(0, 1).float()
-        return nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum") * scale
+        return _PlainOutput(output, labels[:, 1:])
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         parameters = inspect.signature(self.model.forward).parameters
@@ -59,8 +60,24 @@ class Objective(nn.Module):
         return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def count_trained(examples: Sequence[Example]) -> int:
-    return sum(int(example.trained.sum()) for example in examples)
+class _PlainOutput:
+    def __init__(self, output: Any, labels: Tensor) -> None:
+        self._output, self._trained = output, labels != IGNORED
+        self.labels, self.own_loss = labels[self._trained], _part(output, "loss")
+
+    def total(self, tokens: Tensor, loss: OnLogProbs, scale: float, whole: bool = False) -> Tensor:
+        return loss(next(self.log_probs()).gather(1, tokens), slice(None)) * scale
+
+    def log_probs(self) -> Iterator[Tensor]:
+        yield logits_of(self._output)[:, :-1][self._trained].float().log_softmax(-1)
+
+
+def rows_of(examples: Sequence[Example]) -> list[Example]:
+    return [row for example in examples for row in example.rows]
+
+
+def _longest(example: Example) -> int:
+    return max(len(row.ids) for row in example.rows)
 
 
 def padded(examples: Sequence[Example]) -> dict[str, Tensor]:

@@ -24,6 +24,8 @@ from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.learner import Learner
 from cogexp.training.loop import Callback, Loop, Progress
+from cogexp.training.losses import Loss
+from cogexp.training.losses.sft import SFT
 from cogexp.training.objective import Objective
 from cogexp.training.optimizer import build_optimizer, build_schedule
 
@@ -45,6 +47,7 @@ class Plan:
     stateful_rows: int = 1
     optimizer: torch.optim.Optimizer | None = None  # a user's own, with its schedule
     schedule: Any = None
+    loss: Loss = SFT
 
 
 def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
@@ -56,6 +59,7 @@ def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
     learner = build_learner(
         objective, cfg, hardware, plan.optimizer_cfg, plan.steps, plan.optimizer, plan.schedule
     )
+    learner.loss = plan.loss
     with closing(ProgressBar()) as bar:
         callbacks = [*plan.callbacks, bar]
         loop = Loop(

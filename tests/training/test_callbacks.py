@@ -73,7 +73,7 @@ class AlwaysWriting(MemoryLanguageModel):
 )
 def test_watching_changes_nothing_and_replies_stay_text(tmp_path, build, options):
     cfg = SamplesConfig(["<script>alert(1)</script>"], every=2, max_new_tokens=4, **options)
-    watchers = [HeldOutLoss(HELD_OUT, 1), Samples(cfg, TOKENIZER, True, {}, tmp_path, Logger())]
+    watchers = [HeldOutLoss(HELD_OUT, 1), Samples(cfg, TOKENIZER, True, tmp_path, Logger())]
     models = []
     for callbacks in ([], watchers):
         torch.manual_seed(0)
@@ -89,7 +89,7 @@ def test_watching_changes_nothing_and_replies_stay_text(tmp_path, build, options
 def test_a_sample_is_the_models_own_reply(tmp_path):
     model = random_model(vocab_size=len(TOKENIZER))
     cfg = SamplesConfig(["the answer"], max_new_tokens=1)
-    samples = Samples(cfg, TOKENIZER, False, {}, tmp_path, Logger())
+    samples = Samples(cfg, TOKENIZER, False, tmp_path, Logger())
     ids = TOKENIZER("the answer").input_ids
     likeliest = model(torch.tensor([ids])).logits[0, -1].argmax()
     assert samples._reply(model, ids, model.device) == TOKENIZER.decode(likeliest)

@@ -13,7 +13,8 @@ from cogexp.models.parts import trainable
 from cogexp.training.fast import head
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
-from cogexp.training.objective import Objective, count_trained
+from cogexp.training.losses import count_trained
+from cogexp.training.objective import Objective
 from tests.training.helpers import (
     CPU,
     FAMILIES,
@@ -118,8 +119,8 @@ def test_a_pack_worked_out_by_hand():
     assert pack.ids.tolist() == [5, 6, 7, 8, 7]
     assert pack.positions.tolist() == [0, 1, 2, 2, 0]
     assert pack.ends.tolist() == [4, 4, 3, 4, 5]
-    assert pack.predictors.tolist() == [1, 2, 3, 4]
-    assert pack.labels.tolist() == [7, 3, 9, 1]
+    assert pack.predictors.tolist() == [3, 4, 1, 2]
+    assert pack.labels.tolist() == [9, 1, 7, 3]
 
 
 def test_each_group_computes_its_prefix_once_even_past_the_budget():

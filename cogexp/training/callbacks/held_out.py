@@ -10,6 +10,7 @@ from cogexp.errors import TrainingError
 from cogexp.training import processes
 from cogexp.training.checkpoints import read_state
 from cogexp.training.loop import Callback, Loop, Metrics, perplexity
+from cogexp.training.losses.sft import SFT
 
 
 class HeldOutLoss(Callback):
@@ -34,6 +35,8 @@ class HeldOutLoss(Callback):
                 f"The held-out loss is not finite at step {loop.progress.step}. "
                 "Lower optimizer.lr, or use precision=fp32."
             )
+        if (loop.learner.loss.held_out or loop.learner.loss) is not SFT:
+            return {"eval/loss": loss}
         return {"eval/loss": loss, "eval/perplexity": perplexity(loss)}
 
 

@@ -56,7 +56,7 @@ class ProgressBar(Callback):
     def on_step_end(self, loop: Loop, metrics: Metrics) -> None:
         assert self.bar is not None
         self.bar.set_postfix_str(
-            f"loss {metrics['train/loss']:.3f}, perplexity {metrics['train/perplexity']:.4g}, "
+            f"loss {metrics['train/loss']:.3f}, "
             f"lr {metrics['train/lr']:.1e}, {metrics['train/tokens_per_s']:.0f} tokens/s",
             refresh=False,
         )

@@ -38,16 +38,21 @@ def choose_objective(
     if not fast:
         return plain
     reason = _known_obstacle(model, longest)
-    if reason is None:
+    # Flex attention is compiled for each shape and precision, and has no kernel for some.
+    for with_flex in [True, False][: 1 + (hardware.device.type == "cuda")] * (reason is None):
         try:
-            packed = PackedObjective(model, hardware.device)
-            reason = _difference(plain, packed, _probes(model, examples, longest), hardware)
+            packed = PackedObjective(model, hardware.device, with_flex)
+            reason = _difference(
+                plain, packed, _probes(model, examples, longest, hardware), hardware
+            )
         except Exception as error:  # any model may come here, and fail in any way
             if is_out_of_memory(error):
                 raise
             reason = first_line(error)
         if reason is None:
             return packed
+        if with_flex and hardware.device.type == "cuda":
+            console.say(f"Trying the fast path without flex attention: {reason}.")
     console.say(f"Training on padded rows, since the fast path does not suit this model: {reason}.")
     return plain
 
@@ -73,7 +78,9 @@ def _known_obstacle(model: nn.Module, longest: int) -> str | None:
     return None
 
 
-def _probes(model: nn.Module, examples: Sequence[Example], longest: int) -> list[Example]:
+def _probes(
+    model: nn.Module, examples: Sequence[Example], longest: int, hardware: Hardware
+) -> list[Example]:
     """Short rows of real tokens: two that share a prefix, and one apart.
 
     The first reaches past any attention window that the data reaches past.
@@ -86,17 +93,28 @@ def _probes(model: nn.Module, examples: Sequence[Example], longest: int) -> list
     first = np.resize(tokens, min(reach + _PROBE_TOKENS, longest))
     second = np.concatenate([first[: short // 2], tokens[::-1]])[:short]
     third = np.resize(tokens[len(tokens) // 2 :], max(short - 5, 2))
+    # A GPU's kernel is used from one tile on, so the row must reach that.
+    more = [np.roll(third, shift) for shift in range(1, 5)] * (hardware.device.type == "cuda")
     return [
         Example(ids, np.arange(len(ids)) >= max(len(ids) - 3 * short // 4, 1))
-        for ids in (first, second, third)
+        for ids in (first, second, third, *more)
     ]
 
 
 def _difference(
     plain: Objective, packed: Objective, probes: list[Example], hardware: Hardware
 ) -> str | None:
+    """In fp32, where a slight fault shows, and then with the kernels that training will use."""
     exact = all(parameter.dtype == torch.float32 for parameter in plain.parameters())
-    precision: Any = nullcontext if exact else hardware.autocast
+    checks: list[tuple[Any, float]] = [(nullcontext, _TOLERANCE_FP32)] * exact
+    if hardware.precision != "fp32" or not exact:
+        checks.append((hardware.autocast, _TOLERANCE_16_BIT))
+    return next(filter(None, (_gap(plain, packed, probes, *check) for check in checks)), None)
+
+
+def _gap(
+    plain: Objective, packed: Objective, probes: list[Example], precision: Any, tolerance: float
+) -> str | None:
     was_training = plain.model.training
     plain.model.eval()  # no dropout
     try:
@@ -106,7 +124,6 @@ def _difference(
         plain.model.train(was_training)
     norm = torch.nn.utils.get_total_norm(grads)
     gap = torch.nn.utils.get_total_norm([a.sub_(b) for a, b in zip(grads, fast_grads, strict=True)])
-    tolerance = _TOLERANCE_FP32 if exact else _TOLERANCE_16_BIT
     if not abs(fast_loss - loss) <= tolerance / 10 * max(abs(loss), 1):
         return f"on a few examples its loss is {fast_loss:.4f} where the plain one is {loss:.4f}"
     if not gap <= tolerance * norm:

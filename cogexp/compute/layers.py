@@ -4,14 +4,17 @@ On a processor, each pass over an activation costs time and each saved one costs
 These forms compute the same values with fewer of both.
 """
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
+from cogexp.compute import fused, kernels
 from cogexp.compute.matmul import compute_dtype, linear, project, weight_gradient
 from cogexp.models.families import MLP, family_of
 
@@ -89,15 +92,38 @@ def _transposed_linear(module: Any, rows: Tensor) -> Tensor:
 
 
 def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
+    if hidden.is_cpu and compute_dtype(hidden) == torch.bfloat16 and kernels.available():
+        return fused.RmsNorm.apply(hidden, module.weight, module.variance_epsilon)
     return _RmsNorm.apply(hidden, module.weight, module.variance_epsilon, compute_dtype(hidden))
 
 
 def _gated_mlp(readers: list[nn.Module], down: Any, hidden: Tensor) -> Tensor:
     outputs = [reader(hidden) for reader in readers]
     gate, up = outputs if outputs[1:] else outputs[0].chunk(2, -1)
+    gated = (
+        fused.SiluGate
+        if kernels.suit(gate, up) and gate.stride() == up.stride() and len(gate) == 1
+        else _SiluGate
+    )
     if type(down) is nn.Linear and down.bias is None:
-        return _SiluGate.apply(gate, up, down.weight)
-    return down(_SiluGate.apply(gate, up, None))
+        return gated.apply(gate, up, down.weight)
+    return down(gated.apply(gate, up, None))
+
+
+def _rotary(usual: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if not kernels.suit(query, key):
+        return usual(query, key, cos, sin)
+    return fused.Rotate.apply(query, cos, sin), fused.Rotate.apply(key, cos, sin)
+
+
+def lean_rotary(model: Any) -> AbstractContextManager[Any]:
+    """transformers turns queries and keys in a dozen passes, by a function in the model's file."""
+    family, source = family_of(model.config), sys.modules[type(model).__module__]
+    if not (family and family.llama_like):
+        return nullcontext()
+    return patch.object(
+        source, "apply_rotary_pos_emb", partial(_rotary, source.apply_rotary_pos_emb)
+    )
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -125,7 +151,7 @@ class _SiluGate(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor | None) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
         product = nn.functional.silu(gate).mul_(up)
-        return product if weight is None else project(product, weight.to(product.dtype))
+        return product if weight is None else project(product, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
@@ -135,7 +161,7 @@ class _SiluGate(torch.autograd.Function):
             grad = grad.contiguous()
             if ctx.needs_input_grad[2]:
                 grad_weight = weight_gradient(grad, active * up)
-            grad = project(grad, weight.to(grad.dtype).mT)
+            grad = project(grad, weight.mT)
         grad_gate = grad * up
         torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
         return grad_gate, active.mul_(grad), grad_weight

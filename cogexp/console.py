@@ -65,7 +65,9 @@ def fail(text: str) -> None:
     tqdm.write(printable(f"Error: {text}"), file=sys.stderr)
 
 
-def progress(description: str, total: int | None, unit: str, **options: Any) -> tqdm:
+def progress(
+    description: str, total: int | None, unit: str, hidden: bool = False, **options: Any
+) -> tqdm:
     """A bar that vanishes when done. Without a terminal it updates rarely, to keep logs short."""
     pause = 0.2 if sys.stderr.isatty() else _SECONDS_BETWEEN_LOGGED_BARS
     return tqdm(
@@ -79,7 +81,7 @@ def progress(description: str, total: int | None, unit: str, **options: Any) -> 
         maxinterval=max(2 * pause, 10),
         miniters=1,
         delay=pause,
-        disable=_muted,
+        disable=_muted or hidden,
         **options,
     )
 

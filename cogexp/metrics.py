@@ -11,6 +11,7 @@ from cogexp import console
 from cogexp.results import NO_CALL, TOOL_STEPS, Quality, Score
 
 GRAMMAR = "_grammar"  # ends the name of a metric on replies that were held to a grammar
+PREFERENCE = "preference_accuracy"
 GENERAL = "general."  # starts that of one on gguf_eval.general
 _SHARE = "{:.1%}".format
 
@@ -120,6 +121,14 @@ _OF_THE_FILE = [
         short="tokens/s",
         detail=1,
     ),
+    Metric(
+        "replies_per_s",
+        "replies a second",
+        "Asked one at a time, in llama.cpp.",
+        _number(",.1f"),
+        short="replies/s",
+        detail=1,
+    ),
     Metric("prompt_tokens_per_s", "prompt tokens/s", write=_number(",.0f"), detail=3),
     Metric("memory_gb", "memory", write=_gigabytes, detail=3),
     Metric("fallback_tensors", "tensors in fallback types", write=str, detail=3),
@@ -162,6 +171,12 @@ _OF_REPLIES = [
         "json_field_f1", "field F1", "F1 over the fields of the answer and the reply.", detail=1
     ),
     Metric("json_valid", "valid JSON", "Replies that parse as JSON.", detail=2),
+    Metric(
+        PREFERENCE,
+        "preference accuracy",
+        "Pairs whose chosen answer is the likelier.",
+        short="preference",
+    ),
     Metric("chrf", "chrF", "Character n-grams that the reply shares with the answer."),
     Metric("judge_score", "judge's score", "The judge's grade, from 0 to 100%.", short="judge"),
 ]

@@ -1,30 +1,51 @@
 """The chain of stages:
 
-    records -> tokens -> trained model -> F16 GGUF -> quantized GGUF -> replies -> scores
+    records -> tokens -> trained model -> [shrunk model] -> F16 GGUF -> quantized GGUF
+            -> replies -> scores
 
 Each costly stage goes through the store, so whatever was made before is reused. `result` is
 filled in on the way, so that it holds all that was reached if a later stage fails.
 """
 
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+from cogexp import console
 from cogexp.config.experiment import Config
-from cogexp.data.examples import Data
-from cogexp.data.prepare import prepare, training_texts
+from cogexp.data.prepare import Needs, prepare, training_texts
 from cogexp.evaluate.stage import check_scoring
 from cogexp.loggers import Logger
-from cogexp.models.build import Blueprint, plan_model
+from cogexp.models.build import plan_model
 from cogexp.models.origin import origin_of
 from cogexp.results import ExampleResult, RunResult
 from cogexp.shipping import Shipping
+from cogexp.shrink.budget import planned
+from cogexp.shrink.search import Search, check_search, ship_shrunk
+from cogexp.shrink.stage import Shrinker
 from cogexp.store import Store
+from cogexp.teacher import Teacher
+from cogexp.training.inputs import Inputs
 from cogexp.training.stage import train
 
 
-def read_inputs(cfg: Config, store: Store) -> tuple[Blueprint, Data]:
-    blueprint = plan_model(cfg.model, cfg.seed, lambda: training_texts(cfg.data, store), store)
-    return blueprint, prepare(cfg.data, blueprint.tokenizer, store, blueprint.longest_input())
+def read_inputs(cfg: Config, store: Store) -> Inputs:
+    teacher = Teacher(cfg, store) if cfg.objective.name == "distill" else None
+    if cfg.objective.teacher and not teacher:
+        console.warn("objective.teacher is read only with objective=distill.")
+    needs = teacher.needs(None) if teacher else Needs(pairs=cfg.objective.name == "dpo")
+    texts = partial(training_texts, cfg.data, store, needs)
+    blueprint = plan_model(cfg.model, cfg.seed, texts, store)
+    tokenizer = blueprint.tokenizer
+    needs = teacher.needs(tokenizer) if teacher else needs
+    needs = replace(needs, validation=cfg.shrink.search)
+    data = prepare(cfg.data, tokenizer, store, blueprint.longest_input(), needs)
+    inputs = Inputs(
+        cfg, blueprint, data, store, teacher.for_log_probs(tokenizer, data) if teacher else None
+    )
+
+    return planned(inputs) if cfg.shrink.search else inputs
 
 
 @dataclass
@@ -37,21 +58,19 @@ class Pipeline:
     examples: list[ExampleResult] = field(default_factory=list)
 
     def run(self) -> None:
-        cfg, store, result = self.cfg, self.store, self.result
-        check_scoring(cfg.gguf_eval)
-        blueprint, data = read_inputs(cfg, store)
+        store, result, started = self.store, self.result, time.monotonic()
+        check_scoring(self.cfg.gguf_eval)
+        inputs = read_inputs(self.cfg, store)
+        cfg, blueprint, data = inputs.cfg, inputs.blueprint, inputs.data
         result.origin = origin_of(blueprint, cfg.data, is_chat=data.train.answers is not None)
         shipping = Shipping(cfg, blueprint, data, store, self.folder, result, self.examples)
-        model, result.train = train(
-            cfg, blueprint, data, store, self.folder, self.logger, before=shipping.check_exportable
-        )
-        if not cfg.gguf_eval.enabled:
-            return
-        reference = shipping.ship_reference(model)
-        if result.train.steps:
-            shipping.score_untrained()
-        if result.train.steps and cfg.model.lora_rank:
-            shipping.ship_adapter(reference)
-        for level in cfg.gguf_eval.levels:
-            shipping.ship_level(level, reference, model)
-        shipping.finish()
+        if cfg.shrink.search:
+            check_search(cfg, shipping)
+        shrinker = Shrinker(inputs) if cfg.shrink.is_wanted else None
+        model, result.train = train(inputs, self.folder, self.logger, shipping.check_exportable)
+        if shrinker and cfg.shrink.search:
+            Search(shrinker, shipping, model, started).run()
+        elif shrinker:
+            ship_shrunk(shrinker, shipping, model)
+        elif cfg.gguf_eval.enabled:
+            shipping.ship(model)

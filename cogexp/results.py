@@ -96,6 +96,7 @@ class QuantResult(Quality):
 
     level: str = ""
     method: str | None = None  # None for the reference, and for files made elsewhere
+    shape: str | None = None  # of a shrunk model: layers x hidden width x MLP width
     path: str = ""
     bytes: int = 0
     bits_per_weight: float | None = None
@@ -110,6 +111,7 @@ class QuantResult(Quality):
     imatrix_kld: float | None = None  # for a tuned file: that of the same level with an imatrix
     tokens_per_s: float | None = None  # while generating one reply
     prompt_tokens_per_s: float | None = None
+    replies_per_s: float | None = None  # one at a time; measured in a search
     threads: int | None = None  # with which the speeds were measured
     memory_gb: float | None = None
     valid_json: float | None = None
@@ -152,6 +154,7 @@ class ExampleResult:
     level: str  # a QuantResult's level, or UNTRAINED
     id: str
     method: str | None = None
+    shape: str | None = None
     split: str = "eval"  # or "test", or "general"
     source: str = ""
     loss: float | None = None  # mean over `tokens` trained tokens
@@ -213,11 +216,14 @@ class RunResult:
     task: TaskResult = field(default_factory=TaskResult)
     pick: Pick | None = None
     origin: Origin = field(default_factory=Origin)
+    full: QuantResult | None = None  # before shrinking, where it is not among `quants`
+    out_of_time: bool = False  # shrink.minutes ended a search
 
 
 _PARTS = {
     "train": TrainResult,
     **dict.fromkeys(("untrained", "test", "general"), Quality),
+    "full": QuantResult,
     "text": TextScore,
     "task": TaskResult,
     "pick": Pick,

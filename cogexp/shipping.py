@@ -2,7 +2,9 @@
 
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any, Self
 
 from cogexp import console
 from cogexp.config.experiment import Config
@@ -15,12 +17,14 @@ from cogexp.export.adapter import ADAPTER_FILE, BASE_FILE, export_adapter
 from cogexp.export.stage import check_exportable, export, write_modelfile
 from cogexp.files import share, write_text
 from cogexp.llama.files import GgufFile
+from cogexp.metrics import PER_TOKEN
 from cogexp.models.build import Blueprint
 from cogexp.models.families import family_of
+from cogexp.models.tokenizer import tokenizer_key
 from cogexp.quantize.calibration import without_held_out
 from cogexp.quantize.stage import check_size, quantize, within_reach
 from cogexp.results import UNTRAINED, ExampleResult, QuantResult, RunResult
-from cogexp.store import Store
+from cogexp.store import Store, fingerprint
 from cogexp.training.stage import SavedModel, untrained
 
 _BEFORE = "the untrained model"
@@ -37,6 +41,7 @@ class Shipping:
     folder: Path
     result: RunResult
     examples: list[ExampleResult]
+    shape: str | None = None  # of a shrunk model
 
     def __post_init__(self) -> None:
         gguf, blueprint = self.cfg.gguf_eval, self.blueprint
@@ -64,15 +69,73 @@ class Shipping:
                 if gguf.target_mb:
                     check_size(untrained, gguf.target_mb)
 
-    def ship_reference(self, model: SavedModel) -> GgufFile:
-        file = export(
-            model.folder, model.key, self.cfg.gguf_eval, self.store, witness=model.witness
+    def ship(self, model: SavedModel) -> None:
+        reference, is_trained = self.ship_reference(model), self.cfg.trainer.max_steps != 0
+        if is_trained:
+            self.score_untrained()
+        if is_trained and self.cfg.model.lora_rank:
+            self.ship_adapter(reference)
+        for level in self.cfg.gguf_eval.levels:
+            self.ship_level(level, reference, model)
+        self.finish()
+
+    def narrowed(self, tokenizer: Any, data: Data, shape: str) -> Self:
+        """For a shrunk model, which is asked the same questions in its own tokens."""
+        small = self.named(shape)
+        small.blueprint, small.data = replace(self.blueprint, tokenizer=tokenizer), data
+        small.examiner = Examiner(data, tokenizer, self.cfg.data, self.cfg.gguf_eval, self.store)
+        small.calibration = small._calibration()
+        if self.cfg.shrink.vocabulary and not small._hides_losses:
+            self.result.eval_data = fingerprint([self.result.eval_data, tokenizer_key(tokenizer)])
+        return small
+
+    def named(self, shape: str) -> Self:
+        other = copy(self)
+        other.shape = shape
+        return other
+
+    def reference_of(self, model: SavedModel, label: str = "") -> GgufFile:
+        cfg = self.cfg.gguf_eval
+        return export(model.folder, model.key, cfg, self.store, None, label, model.witness)
+
+    def quantized(
+        self, level: str, method: str, reference: GgufFile, model: SavedModel
+    ) -> GgufFile:
+        cfg, how = (
+            replace(self.cfg.gguf_eval, method=method),
+            (self.cfg.trainer, self.cfg.precision.name),
         )
+        return quantize(
+            reference,
+            model.folder,
+            level,
+            cfg,
+            self.calibration,
+            self.store,
+            *how,
+            self.shape is not None,
+        )
+
+    def ship_reference(self, model: SavedModel) -> GgufFile:
+        file = self.reference_of(model)
         self.result.reference = file.level
-        quant = self._ship(file, file)
-        if not self.examiner.scorer_error:
-            self.examiner.check_metric(self.cfg.pick.metric, quant.scores)
+        self._ship(file, file)
         return file
+
+    def ship_candidate(self, file: GgufFile) -> QuantResult:
+        """In a search, which must not see the test rows."""
+        quant = self._ship(
+            file, file, f"{file.level} of {self.shape or 'the full model'}" if file.method else None
+        )
+        quant.replies_per_s = self.examiner.replies_per_s(file)
+        return quant
+
+    def score_unseen(self, file: GgufFile, quant: QuantResult) -> None:
+        self._keep(quant, self.examiner.score_unseen(file, file, file.level, quant))
+
+    def score_full(self, model: SavedModel) -> None:
+        file = self.reference_of(model, "the full model")
+        self.result.full, _ = self.examiner.score(file, file, "the full model", unseen=False)
 
     def score_untrained(self) -> None:
         file = self._export_untrained()
@@ -102,44 +165,60 @@ class Shipping:
             share(base.path, self.folder / "gguf" / BASE_FILE)
 
     def ship_level(self, level: str, reference: GgufFile, model: SavedModel) -> None:
-        def made(method: str) -> GgufFile:
-            cfg, device = replace(self.cfg.gguf_eval, method=method), self.cfg.trainer.device
-            return quantize(
-                reference, model.folder, level, cfg, self.calibration, self.store, device
-            )
-
+        made = partial(self.quantized, level, reference=reference, model=model)
         quant = self._ship(made(self.cfg.gguf_eval.method), reference)
         if level == self.cfg.gguf_eval.sized_level:
             quant.fallback_tensors = 0  # every type was chosen
-        elif quant.method == "tuned":
-            rival, _ = self.examiner.score(made("imatrix"), reference, f"{level} with an imatrix")
+        elif quant.method in ("tuned", "trained") and self.shape is None:
+            rival, _ = self.examiner.score(
+                made("imatrix"), reference, f"{level} with an imatrix", unseen=False
+            )
             quant.imatrix_kld = rival.kld
 
-    def finish(self) -> None:
+    def finish(self, with_doctor: bool = True) -> None:
         if error := self.examiner.scorer_error:
             raise ScorerError(
                 f"{error} Every reply is kept, in examples.jsonl and in the store, so the same "
                 "command scores them again without generating."
             ) from error
         quants, threads = self.result.quants, self.cfg.gguf_eval.threads
-        for quant in quants[1:]:
+        for quant in quants[1:] if with_doctor else ():
             if collapsed(quant, quants[0]):
                 files = self.folder / quant.path, self.folder / quants[0].path
                 quant.findings = explain_collapse(*files, quant, quants, threads)
 
-    def _ship(self, file: GgufFile, reference: GgufFile) -> QuantResult:
-        target = self.folder / "gguf" / file.path.name
+    def _ship(self, file: GgufFile, reference: GgufFile, label: str | None = None) -> QuantResult:
+        is_search = self.cfg.shrink.search
+        prefix = f"{self.shape}-" if self.shape and is_search else ""
+        target = self.folder / "gguf" / f"{prefix}{file.path.name}"
         for path in (file.path, *file.companions):
-            share(path, target.with_name(path.name))
+            share(path, target.with_name(prefix + path.name))
         modelfile = target.with_suffix(".Modelfile")
         write_modelfile(target, self.blueprint.tokenizer, modelfile)
-        quant, examples = self.examiner.score(file, reference)
+        quant, examples = self.examiner.score(file, reference, label, unseen=not is_search)
         if grammar := self.examiner.grammar:
             write_text(target.with_suffix(".gbnf"), grammar)
-        quant.path = target.relative_to(self.folder).as_posix()
+        quant.path, quant.shape = target.relative_to(self.folder).as_posix(), self.shape
         self.result.quants.append(quant)
-        self.examples += examples
+        self._keep(quant, examples)
+        if len(self.result.quants) == 1 and not self.examiner.scorer_error:
+            self.examiner.check_metric(self.cfg.pick.metric, quant.scores)
         return quant
+
+    def _keep(self, quant: QuantResult, examples: list[ExampleResult]) -> None:
+        for line in examples:
+            line.shape, line.loss = self.shape, None if self._hides_losses else line.loss
+        self.examples += examples
+        for part in (quant, quant.test, quant.general) if self._hides_losses else ():
+            if part:
+                part.eval_loss = part.eval_loss_stderr = None
+            quant.perplexity = quant.perplexity_stderr = quant.text = None
+
+    @property
+    def _hides_losses(self) -> bool:
+        """A softmax over fewer tokens flatters the loss. It stays where nothing else can rank."""
+        has_another = bool(self.examiner.scorers) and self.cfg.pick.metric not in PER_TOKEN
+        return self.cfg.shrink.vocabulary and has_another
 
     def _export_untrained(self) -> GgufFile:
         model, cfg = untrained(self.blueprint, self.store), self.cfg.gguf_eval

@@ -28,7 +28,7 @@ from filelock import FileLock, Timeout
 
 from cogexp import console
 from cogexp.errors import ConfigError
-from cogexp.files import flush_folder, read_json, watching_space, write_json, write_text
+from cogexp.files import flush_folder, read_json, replacing, watching_space, write_json, write_text
 
 SCHEMA = 2  # version 1 had no checksums, and its entries are made again
 ENTRY_FILE = "entry.json"
@@ -248,3 +248,26 @@ def _checksums(folder: Path) -> dict[str, str]:
                 digest = hashlib.file_digest(file, xxhash.xxh3_64)  # type: ignore[arg-type]
             sums[path.relative_to(folder).as_posix()] = digest.hexdigest()
     return sums
+
+
+def in_parts(
+    count: int,
+    size: int,
+    write: Callable[[range, Path], None],
+    work: Path,
+    folder: Path,
+    title: str,
+) -> None:
+    """Fill `folder` with files part-0, part-1, …, of `size` rows each. A stop loses at most one."""
+    parts = {
+        f"part-{at}": range(count)[start : start + size]
+        for at, start in enumerate(range(0, count, size))
+    }
+    with console.progress(title, count, " rows") as bar:
+        for name, rows in parts.items():
+            if not (work / name).exists():
+                with replacing(work / name) as temporary:
+                    write(rows, temporary)
+            bar.update(len(rows))
+    for name in parts:
+        (work / name).replace(folder / name)

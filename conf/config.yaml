@@ -4,6 +4,7 @@ defaults:
   - schema
   - model: smollm2-135m
   - data: rts
+  - objective: sft
   - optimizer: adamw
   - precision: auto
   - trainer: default

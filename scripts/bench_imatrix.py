@@ -53,12 +53,12 @@ class Bench:
         self.calibration.write_text(text, encoding="utf-8")
         self.options = ("-c", CHUNK, "-b", CHUNK, "-t", default_threads())
 
-    def ours(self, level: str, cfg: QuantizingConfig) -> Path:
+    def ours(self, level: str, cfg: QuantizingConfig, text: Path | None = None) -> Path:
         from cogexp.data.prepare import prepare_file
         from cogexp.quantize.stage import quantize
 
         data = DataConfig(max_length=CHUNK)
-        split = prepare_file(str(self.calibration), data, self.tokenizer, self.store)
+        split = prepare_file(str(text or self.calibration), data, self.tokenizer, self.store)
         return quantize(self.reference, self.source.folder, level, cfg, split, self.store).path
 
     def their_matrix(self) -> Path:

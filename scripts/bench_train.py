@@ -1,9 +1,9 @@
-"""Training speed and memory beside TRL's SFTTrainer, on the same examples in the same run.
+"""Training speed and memory beside TRL's trainers, on the same examples in the same run.
 
-    python scripts/bench_train.py DATA_FOLDER dolly drone lora pretrain --precision fp32
+    python scripts/bench_train.py DATA_FOLDER dolly drone lora pretrain dpo --precision fp32
 
 Each contender runs in a process of its own. Only the optimizer steps are timed, compiling
-included. Run nothing else meanwhile.
+included, and for DPO the reference model's pass on both sides. Run nothing else meanwhile.
 """
 
 import argparse
@@ -48,6 +48,7 @@ class Case:
     max_length: int = 1024
     model: ModelConfig = field(default_factory=lambda: SMOL)
     trl_micro_batch: int = 1  # the fastest that was found; --trl tries others
+    pairs: bool = False  # each row's rejected answer is that of the row before
 
 
 DOLLY = Case("dolly/train.jsonl", 48)
@@ -55,6 +56,7 @@ CASES = {
     "dolly": DOLLY,
     "drone": Case("chat/openai_drone_tools.jsonl", 16, 2048),
     "banking": Case("banking77/train.csv", 96, trl_micro_batch=16),
+    "dpo": replace(DOLLY, rows=32, pairs=True),
     "lora": replace(DOLLY, model=replace(SMOL, lora_rank=16)),
     "pretrain": Case(
         "shakespeare.txt", 320, 256, ModelConfig(**yaml.safe_load(SMALL_LLAMA.read_text())), 4
@@ -72,27 +74,45 @@ def load(case: Case, options: argparse.Namespace, hardware: Hardware) -> tuple[A
     if case.model.lora_rank:
         model = add_adapter(model, case.model)
     rows = [examples[index] for index in range(options.rows or case.rows)]
+    if case.pairs:
+        rows = [
+            replace(row, rejected=answered_as(row, rows[at - 1])) for at, row in enumerate(rows)
+        ]
     return model, blueprint.tokenizer, rows * options.repeat
+
+
+def answered_as(row: Example, other: Example) -> Example:
+    prompt = row.ids[: row.trained.argmax()]
+    ids = np.concatenate([prompt, other.ids[other.trained]])[: DOLLY.max_length]
+    return Example(ids, np.arange(len(ids)) >= len(prompt))
 
 
 def run_cogexp(model: Any, examples: list[Example], hardware: Hardware, folder: Path) -> dict:
     from cogexp.training.batches import ShuffledBatches
     from cogexp.training.checkpoints import Checkpoints
+    from cogexp.training.log_probs import with_reference
     from cogexp.training.loop import Loop, Progress
+    from cogexp.training.losses.dpo import dpo
     from cogexp.training.setup import build_learner, prepare_objective
 
     cfg = TrainerConfig(global_batch_size=BATCH, save_steps=0)
+    is_dpo, start = examples[0].rejected is not None, time.perf_counter()
+    if is_dpo:
+        examples = list(with_reference(examples, "", lambda: model, cfg, hardware, Store(folder)))
+        model.requires_grad_().train()
+    referring = (time.perf_counter() - start) * is_dpo
     batches = ShuffledBatches(examples, BATCH, seed=None)
     steps, longest = batches.steps_per_epoch, max(len(example.ids) for example in examples)
     objective = prepare_objective(model, cfg, hardware, examples, longest)
     optimizer = OptimizerConfig(lr=LR, schedule="constant", warmup_steps=0)
     learner = build_learner(objective, cfg, hardware, optimizer, steps)
+    learner.loss = dpo(beta=0.1) if is_dpo else learner.loss
     loop = Loop(learner, batches, steps, Checkpoints(folder, 1), [], Progress(seed=0))
     loop.run()
     return {
-        "seconds": loop.progress.seconds,
+        "seconds": loop.progress.seconds + referring,
         "losses": loop.progress.series("train/loss"),
-        "flop": needed_flop(model, examples),
+        "flop": math.nan if is_dpo else needed_flop(model, examples),
     }
 
 
@@ -101,7 +121,7 @@ def run_trl(
 ) -> dict:
     from datasets import Dataset
     from transformers import TrainerCallback
-    from trl import SFTConfig, SFTTrainer
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
     times = []
 
@@ -112,7 +132,7 @@ def run_trl(
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             times.append(time.perf_counter())
 
-    rows = {
+    rows: dict[str, list[Any]] = {
         "input_ids": [example.ids.tolist() for example in examples],
         "labels": [np.where(example.trained, example.ids, -100).tolist() for example in examples],
     }
@@ -132,9 +152,20 @@ def run_trl(
         "save_strategy": "no",
         "report_to": "none",
     }
-    trainer = SFTTrainer(
+    kind, config = SFTTrainer, SFTConfig
+    if examples[0].rejected:
+
+        class Tokenized(DPOTrainer):
+            def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+                return dataset
+
+        kind, config = Tokenized, DPOConfig  # type: ignore[assignment]
+        rows = {"prompt_ids": [x.ids[: x.trained.argmax()].tolist() for x in examples]}
+        for at, name in enumerate(["chosen_ids", "rejected_ids"]):
+            rows[name] = [x.rows[at].ids[x.trained.argmax() :].tolist() for x in examples]
+    trainer = kind(
         model,
-        SFTConfig(**defaults | settings),
+        args=config(**defaults | settings),
         train_dataset=Dataset.from_dict(rows),
         processing_class=tokenizer,
         callbacks=[Clock()],

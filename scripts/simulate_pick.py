@@ -15,8 +15,8 @@ import numpy as np
 
 from cogexp import console
 from cogexp.config.pick import PickConfig
-from cogexp.report.criterion import ACCURACY, LOSS, Criterion
-from cogexp.report.pick import Candidate
+from cogexp.report.ranking.criterion import ACCURACY, LOSS, Criterion
+from cogexp.report.ranking.pick import Candidate
 
 Random = np.random.Generator
 Draw = Callable[[Random, int, float], np.ndarray]  # per-example costs with this true mean gap

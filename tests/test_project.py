@@ -69,3 +69,20 @@ def test_the_table_of_models_is_made_from_the_families():
         for name, family in FAMILIES.items()
     )
     assert f"---|\n{rows}\n| any other |" in MANUAL, rows
+
+
+def test_the_gpu_check_passes_at_a_small_size():
+    command = [sys.executable, ROOT / "scripts" / "gpu_check.py", "--small"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok      tuner" in done.stdout and "Trainer" in done.stdout
+
+
+def test_the_tutorial_ends_with_a_served_reply(tiny_llama, llama_tool):
+    llama_tool("llama-server")
+    job = f"model.name={tiny_llama}", "optimizer.lr=1e-3", "logger=none", "gguf_eval.quant=[]"
+    command = [sys.executable, ROOT / "scripts" / "check_tutorial.py", *job]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r'"content":"(access|hardware|expenses|leave)"', done.stdout)
+    assert "id,message,reply\n101," in done.stdout and "Ship " in done.stdout

@@ -25,12 +25,12 @@ from cogexp.errors import ConfigError, TrainingError
 from cogexp.loggers import Logger
 from cogexp.models.parts import count_parameters
 from cogexp.models.save import save_model
-from cogexp.report.hub import check_hub, push_model
+from cogexp.report.publishing.hub import check_hub, push_model
 from cogexp.training import processes
 from cogexp.training.batches import Batches, ShuffledBatches
-from cogexp.training.callbacks.foreign import ForeignCallback
 from cogexp.training.callbacks.held_out import HeldOutLoss
 from cogexp.training.callbacks.recording import EpochLoss, Recorder
+from cogexp.training.callbacks.transformers_hooks import TransformersCallback
 from cogexp.training.checkpoints import Checkpoints, read_state
 from cogexp.training.loop import Callback
 from cogexp.training.setup import Plan, run, summarize
@@ -214,7 +214,7 @@ class CognitiveTrainer:
         for given in self.callbacks:
             callback = given() if isinstance(given, type) else given
             if not isinstance(callback, Callback):
-                callback = ForeignCallback(callback, settings, self.tokenizer)
+                callback = TransformersCallback(callback, settings, self.tokenizer)
             chosen.append(callback)
         chosen.append(EpochLoss())
         if processes.rank() == 0:

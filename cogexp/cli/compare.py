@@ -58,8 +58,8 @@ def run(options: argparse.Namespace) -> int:
 def write(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """Write the report and its tables. Gives comparison.json, and the text to print."""
     from cogexp.loggers import open_logger
-    from cogexp.report.comparison import as_json, compare
-    from cogexp.report.runs import agreed
+    from cogexp.report.ranking.comparison import as_json, compare
+    from cogexp.report.ranking.runs import agreed
     from cogexp.report.summary import runs_in, write_comparison
 
     runs = runs_in(options.folders)

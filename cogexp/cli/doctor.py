@@ -14,7 +14,7 @@ from cogexp.errors import ConfigError
 from cogexp.files import write_text
 
 if TYPE_CHECKING:
-    from cogexp.doctor.patient import Settings
+    from cogexp.doctor.examined_file import Settings
 
 _LARGEST_COUNT = 1 << 24
 _LOOK_CLOSER = "If it still misbehaves, add --reference with the original model: that shows more."

@@ -5,7 +5,7 @@ These forms compute the same values with fewer of both.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -38,12 +38,12 @@ def lean_forwards(model: Any) -> dict[nn.Module, Forward]:
         elif name == "Conv1D":  # GPT-2's linear layer, stored transposed
             forwards[module] = partial(_transposed_linear, module)
         elif llama_like and name and name.endswith("RMSNorm"):
-            forwards[module] = partial(_rms_norm, module)
+            forwards[module] = partial(rms_norm, module)
     if family and llama_like and getattr(model.config, "hidden_act", "silu") in ("silu", "swish"):
         for part in family.parts(model):
             body, *matrices = map(model.get_submodule, (part.body, *part.readers, part.writer))
             if part.kind == MLP and "forward" not in vars(body):
-                forwards[body] = partial(_gated_mlp, matrices[:-1], matrices[-1])
+                forwards[body] = partial(gated_mlp, matrices[:-1], matrices[-1])
     return forwards
 
 
@@ -91,13 +91,13 @@ def _transposed_linear(module: Any, rows: Tensor) -> Tensor:
     return linear(rows, module.weight.mT, module.bias)
 
 
-def _rms_norm(module: Any, hidden: Tensor) -> Tensor:
+def rms_norm(module: Any, hidden: Tensor) -> Tensor:
     if hidden.is_cpu and compute_dtype(hidden) == torch.bfloat16 and kernels.available():
         return fused.RmsNorm.apply(hidden, module.weight, module.variance_epsilon)
     return _RmsNorm.apply(hidden, module.weight, module.variance_epsilon, compute_dtype(hidden))
 
 
-def _gated_mlp(readers: list[nn.Module], down: Any, hidden: Tensor) -> Tensor:
+def gated_mlp(readers: Sequence[nn.Module], down: Any, hidden: Tensor) -> Tensor:
     outputs = [reader(hidden) for reader in readers]
     gate, up = outputs if outputs[1:] else outputs[0].chunk(2, -1)
     gated = (

@@ -56,6 +56,9 @@ def weight_gradient(grad: Tensor, rows: Tensor, total: Tensor | None = None) -> 
     if _suits_kernel(grad, rows):
         output = torch.empty(len(grad), len(rows)) if total is None else total
         return _multiply(grad, rows, output, add=total is not None)
+    if grad.is_cuda and grad.dtype != torch.float32:  # the sum is never rounded to 16 bits
+        product = torch.mm(grad, rows.mT, out_dtype=torch.float32)
+        return product if total is None else total.add_(product)
     if total is None:
         return project(grad, rows).float()
     if total.dtype == grad.dtype and not prefers_onednn():

@@ -12,11 +12,13 @@ from cogexp.config.data import DataConfig
 from cogexp.config.hub import HubConfig
 from cogexp.config.logger import LoggerConfig
 from cogexp.config.model import ModelConfig
+from cogexp.config.objective import ObjectiveConfig
 from cogexp.config.optimizer import OptimizerConfig
 from cogexp.config.pick import PickConfig
 from cogexp.config.quantizing import QuantizingConfig
 from cogexp.config.rules import Section, number
 from cogexp.config.scoring import ScoringConfig
+from cogexp.config.shrink import ShrinkConfig
 from cogexp.config.targets import refuse_unknown
 from cogexp.config.trainer import PrecisionConfig, TrainerConfig
 from cogexp.errors import ConfigError, first_line
@@ -50,10 +52,12 @@ class GgufEvalConfig(QuantizingConfig, ScoringConfig):
 class Config(Section):
     model: ModelConfig
     data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
+    shrink: ShrinkConfig = field(default_factory=ShrinkConfig)
     gguf_eval: GgufEvalConfig = field(default_factory=GgufEvalConfig)
     pick: PickConfig = field(default_factory=PickConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)

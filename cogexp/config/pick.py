@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from cogexp.config.rules import Section, number
+from cogexp.config.rules import Section, number, one_of
 
 
 @dataclass
@@ -11,6 +11,7 @@ class PickConfig(Section):
     prefix: ClassVar[str] = "pick."
 
     metric: str = "auto"
+    against: str = one_of("best", "full")
     accuracy_tolerance: float | None = number(None, above=0, below=1)  # None: by the examples
     loss_tolerance: float = number(0.1, above=0, below=100)  # nats a token
     max_mb: float | None = number(None, above=0)

@@ -29,10 +29,11 @@ class QuantizingConfig(Section):
     reference: str = one_of("F16", "BF16")
     converter: str | None = None  # llama.cpp's convert_hf_to_gguf.py, for other architectures
     quant: Any = field(default_factory=lambda: ["Q8_0", "Q4_K_M", "Q4_0"])  # one level or a list
-    method: str = one_of("plain", "imatrix", "tuned")
+    method: str = one_of("plain", "imatrix", "tuned", "trained")
     calibration: str | None = None  # default: the training data
     calibration_tokens: int = number(16384, at_least=1)
-    tuning_tokens: int = number(49152, at_least=256)  # more takes longer, and does less harm
+    tuning_tokens: int = number(32768, at_least=256)  # more takes longer, and does less harm
+    training_tokens: int | None = number(None, at_least=1)  # None: more for a coarser grid
     target_mb: float | None = number(None, above=0)  # one more file: the best under this size
 
     def __post_init__(self) -> None:
@@ -55,7 +56,7 @@ class QuantizingConfig(Section):
 
     def method_for(self, level: str) -> str:
         if level == self.sized_level:
-            return "tuned"
+            return "trained" if self.method == "trained" else "tuned"
         return "plain" if level in UNQUANTIZED else self.method
 
     @property

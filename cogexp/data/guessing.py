@@ -14,7 +14,7 @@ from cogexp.errors import DataError
 Cells = Mapping[str, Any]
 
 # Files are often sorted by label, so the first rows may all have one.
-_ROWS_SURVEYED = 50_000
+ROWS_SURVEYED = 50_000
 _MOST_LABELS, _LONGEST_LABEL, _MOST_COLUMNS = 5000, 100, 64
 _LONG_DOCUMENT = 2000  # characters
 LABEL_NAMES = (
@@ -119,6 +119,11 @@ def only_text_column(rows: Iterable[Cells]) -> str | None:
     return texts[0].name if len(texts) == 1 else None
 
 
+def has_spare_text(rows: Iterable[Cells], unused: Sequence[str]) -> bool:
+    columns, _ = _survey(rows)
+    return any(columns[name].could_be_text() for name in unused if name in columns)
+
+
 def advice(error: UnknownShape, rows: Sequence[Cells]) -> str:
     """The overrides to type. A column is named only if these rows show it to be sound."""
     if not error.open_roles:
@@ -154,7 +159,7 @@ def _names_its_row(column: _Column) -> bool:
 def _survey(rows: Iterable[Cells]) -> tuple[dict[str, _Column], int]:
     columns: dict[str, _Column] = {}
     count = 0
-    for cells in islice(rows, _ROWS_SURVEYED):
+    for cells in islice(rows, ROWS_SURVEYED):
         count += 1
         for name, value in islice(cells.items(), _MOST_COLUMNS):
             (columns.get(name) or columns.setdefault(name, _Column(name))).add(value)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 from cogexp.data import guessing
@@ -16,6 +16,37 @@ from cogexp.data.values import as_text, is_blank, simplify
 from cogexp.errors import DataError
 
 Cells = Mapping[str, Any]
+
+
+def layouts_of(
+    first: Sequence[Cells], again: Callable[[], Iterator[Cells]], request: Request, path: str
+) -> "Layouts":
+    if not (request.may_lack_answer and first):
+        return Layouts(first, again, request, path)
+
+    # The rows with an answer may be few, and come late. They are the fullest.
+    def filled(cells: Cells) -> int:
+        return sum(not is_blank(value) for value in cells.values())
+
+    most = max(map(filled, islice(again(), guessing.ROWS_SURVEYED)))
+
+    def fullest() -> Iterator[Cells]:
+        return (x for x in islice(again(), guessing.ROWS_SURVEYED) if filled(x) == most)
+
+    asking = replace(request, needs_answer=False, may_have_other_columns=True, guessed={})
+    try:
+        found = Layouts(list(islice(fullest(), len(first))), fullest, request, path)
+    except DataError as error:
+        # A second column may hold answers under a name that says nothing, and must not be lost.
+        with suppress(DataError):
+            found = Layouts(first, again, asking, path)
+            if most == 1 or not found.of(first[0]).unused:
+                return found
+            if not guessing.has_spare_text(again(), found.of(first[0]).unused):
+                return found
+        raise error from None
+    is_text = found.of(first[0]).shape == "text" and "text" not in request.cfg.columns
+    return Layouts(first, again, asking, path) if is_text and request.text_is_prompt else found
 
 
 class Layouts:

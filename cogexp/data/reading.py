@@ -5,17 +5,18 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
 from cogexp.config.data import DataConfig
+from cogexp.data.chats import check_chat
 from cogexp.data.columns import Layout
 from cogexp.data.examples import Record
-from cogexp.data.layouts import Layouts
+from cogexp.data.layouts import layouts_of
 from cogexp.data.nesting import opened, way_in
 from cogexp.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Request, Row, whole_request
-from cogexp.data.shapes import is_kept, to_record
+from cogexp.data.shapes import is_kept, lacks_answer, to_record
 from cogexp.data.sources import Source, find_sources
 from cogexp.data.tool_lists import read_tool_list
 from cogexp.data.values import as_text, is_blank
@@ -94,6 +95,8 @@ def read_items(
 ) -> Iterator[Item]:
     """Every usable row of `sources`. `counts` is complete once they have all been taken."""
     tools = read_tool_list(request.cfg.tools) if request.cfg.tools else []
+    if request.may_lack_answer and len(sources) > 1 and not request.text_is_prompt:
+        request.text_is_prompt = any(_has_chats(source, request) for source in sources)
     for source in sources:
         yield from _read_source(source, tools, request, counts)
     counts.notes, counts.guessed = list(dict.fromkeys(request.notes)), request.guessed
@@ -103,6 +106,11 @@ def read_items(
         if counts.bad.count:
             raise DataError(f"{path} has only bad rows. The first is {counts.bad.first}.")
         raise DataError(f"{path} is empty: it has no rows of data. Fetch or save it again.")
+
+
+def _has_chats(source: Source, request: Request) -> bool:
+    items = _read_source(source, [], replace(request, notes=[], guessed={}), ReadCounts())
+    return any("messages" in item.record for item in islice(items, 1))
 
 
 def _read_source(
@@ -128,7 +136,7 @@ def _read_source(
         finally:
             request.notes[:] = notes  # the first reading makes them
 
-    layouts = Layouts(_cells(first), again, request, source.path)
+    layouts = layouts_of(_cells(first), again, request, source.path)
 
     def read(row: Row) -> tuple[Item | None, Layout]:
         if isinstance(row.cells, BadRow):
@@ -201,7 +209,9 @@ def _record(row: Row, layout: Layout, tools: list[Record], request: Request) -> 
     assert not isinstance(row.cells, BadRow)
     if row.continues:  # inside a document, even a passage of blank lines is kept
         return {"text": as_text(row.cells["text"])}
-    record = to_record(row.cells, layout, request.needs_answer)
+    record = to_record(row.cells, layout, request.needs_answer and not request.may_lack_answer)
+    if request.may_lack_answer and "messages" in record and not lacks_answer(record):
+        check_chat(record["messages"])
     if "messages" in record:
         if tools:
             record.setdefault("tools", tools)

@@ -3,8 +3,9 @@
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,9 +15,10 @@ from numpy.typing import NDArray
 
 from cogexp import console
 from cogexp.data.examples import Record
-from cogexp.data.reading import ReadCounts, Tally, read_items
+from cogexp.data.reading import Item, ReadCounts, Tally, read_items
 from cogexp.data.rows import Request
-from cogexp.data.sources import Source, find_sources
+from cogexp.data.shapes import lacks_answer
+from cogexp.data.sources import find_sources
 from cogexp.data.stored import MappedRows, TableWriter, stream_rows
 from cogexp.data.tool_lists import read_tool_list
 from cogexp.files import read_json, write_json
@@ -59,6 +61,10 @@ class Records:
         adjacent = np.diff(self.indices, prepend=-2) == 1
         return adjacent & (self.marks[self.indices, 2] == 1)
 
+    @cached_property
+    def unanswered(self) -> NDArray[np.bool_]:
+        return np.fromiter((lacks_answer(record) for record, _ in self.stream()), bool)
+
     @property
     def key(self) -> str:
         return hashlib.sha256(self.digests.tobytes() + self.continues.tobytes()).hexdigest()[:20]
@@ -93,35 +99,50 @@ def read_records(path: str, request: Request, store: Store) -> Records:
         "tools": cfg.tools and fingerprint(json.dumps(read_tool_list(cfg.tools))),
         "guessed": dict(request.guessed),
         "system": cfg.system,
-        "needs_answer": request.needs_answer,
+        "answers": [request.needs_answer, request.may_lack_answer, request.text_is_prompt],
         "encoding": cfg.encoding,
         "skip_bad_rows": cfg.skip_bad_rows,
     }
     name = sources[0].name if len(sources) == 1 else path
-    entry = store.get(
-        "records",
-        inputs,
-        lambda folder: _write(folder, path, sources, request),
-        f"the rows of {name}",
-    )
+
+    def make(folder: Path) -> None:
+        counts = ReadCounts()
+        _write(folder, read_items(path, sources, request, counts), counts)
+
+    return _opened(name, store.get("records", inputs, make, f"the rows of {name}"))
+
+
+def rewritten(
+    records: Records, change: Callable[[Record], Record | None], key: Any, store: Store
+) -> Records:
+    """`change` meets the records in their order, and gives None for one to leave out."""
+
+    def items() -> Iterator[Item]:
+        for old, source in records.stream():
+            if (new := change(old)) is not None:
+                yield Item(new, json.dumps(new, ensure_ascii=False).encode(), source, False, None)
+
+    inputs = {"version": VERSION, "of": [records.entry.key, records.key], "change": key}
+    label = f"the changed rows of {records.name}"
+    entry = store.get("records", inputs, lambda x: _write(x, items(), records.counts), label)
+    return _opened(records.name, entry)
+
+
+def _opened(name: str, entry: Entry) -> Records:
     saved = read_json(entry.path / "counts.json")
     counts = ReadCounts(**saved | {"bad": Tally(**saved["bad"])})
     marks = np.load(entry.path / "marks.npy")
     return Records(name, entry, counts, marks, np.arange(len(marks)))
 
 
-def _write(folder: Path, path: str, sources: Sequence[Source], request: Request) -> None:
-    counts, marks = ReadCounts(), array("Q")
-    with (
-        TableWriter(folder / "records.arrow", _SCHEMA) as table,
-        console.progress("Reading", None, " rows") as bar,
-    ):
-        for item in read_items(path, sources, request, counts):
+def _write(folder: Path, items: Iterable[Item], counts: ReadCounts) -> None:
+    marks = array("Q")
+    with TableWriter(folder / "records.arrow", _SCHEMA) as table:
+        for item in console.progress("Reading", None, " rows", iterable=items):
             source = item.source.encode(errors="replace")  # a file's name may be any bytes
             table.add(item.json, source, size=len(item.json))
             marks.extend(
                 (item.digest(), item.prompt_digest(), item.continues, item.answer_digest())
             )
-            bar.update()
     np.save(folder / "marks.npy", np.frombuffer(marks, np.uint64).reshape(-1, 4))
     write_json(folder / "counts.json", asdict(counts))

@@ -42,6 +42,8 @@ class Request:
     subset: str | None = None
     may_have_other_columns: bool = False  # than `data.columns` names for `data.path`
     needs_answer: bool = True
+    may_lack_answer: bool = False  # a teacher fills in those that are missing
+    text_is_prompt: bool = False  # then a text alone is such a row too
     # The roles that a file's values showed. Other files of the same data take them over.
     guessed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

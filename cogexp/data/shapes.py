@@ -37,6 +37,10 @@ def to_record(cells: Mapping[str, Any], layout: Layout, needs_answer: bool = Tru
     return record
 
 
+def lacks_answer(record: Record) -> bool:
+    return "messages" in record and record["messages"][-1]["role"] != "assistant"
+
+
 def is_kept(cells: Mapping[str, Any], layout: Layout) -> bool:
     """False for a row that says it is not to be trained."""
     for column in layout.flags:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+
+from cogexp.sequences import Mapped
 
 T = TypeVar("T")
 
@@ -56,7 +58,7 @@ def stream_rows(path: Path, keep: NDArray[np.bool_]) -> Iterator[dict[str, Any]]
             start += len(batch)
 
 
-class MappedRows(Sequence[T]):
+class MappedRows(Mapped[T]):
     """The rows at `indices`, each made by `convert` from a table of that one row."""
 
     def __init__(
@@ -64,17 +66,5 @@ class MappedRows(Sequence[T]):
     ) -> None:
         from datasets.table import MemoryMappedTable
 
-        self._table = MemoryMappedTable.from_file(str(path))
-        self._indices, self._convert = indices, convert
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    @overload
-    def __getitem__(self, index: int) -> T: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[T]: ...
-    def __getitem__(self, index: int | slice) -> T | list[T]:
-        if isinstance(index, slice):
-            return [self[position] for position in range(len(self))[index]]
-        return self._convert(self._table.fast_slice(int(self._indices[index]), 1))
+        table = MemoryMappedTable.from_file(str(path))
+        super().__init__(len(indices), lambda at: convert(table.fast_slice(int(indices[at]), 1)))

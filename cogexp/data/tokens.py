@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from cogexp.data.encoder import Encoder
 from cogexp.data.examples import Example, Record, Split
 from cogexp.data.masking import ChatMasker, TokenRow
 from cogexp.data.packing import Passage, pack
+from cogexp.data.pairs import mask_rejected
 from cogexp.data.reading import Tally
 from cogexp.data.records import Records
 from cogexp.data.rows import BadRow
@@ -26,7 +28,11 @@ from cogexp.files import read_json, write_json
 from cogexp.store import Store, fingerprint
 
 VERSION = 3
-_SCHEMA = pa.schema({"ids": pa.list_(pa.int32()), "trained": pa.binary(), "source": pa.string()})
+_COLUMNS = {"source": pa.string(), "ids": pa.list_(pa.int32()), "trained": pa.binary()}
+_REJECTED = {"rejected_ids": pa.list_(pa.int32()), "rejected_trained": pa.binary()}
+
+# An example's row, then that of its rejected answer; its record's index; and its source.
+Rows = Iterator[tuple[list[TokenRow], int, str]]
 
 
 @dataclass
@@ -43,11 +49,12 @@ class TokenCounts:
     refused: Tally = field(default_factory=Tally)  # by the chat template
     incomplete: Tally = field(default_factory=Tally)
     special: Tally = field(default_factory=Tally)
+    tied: Tally = field(default_factory=Tally)  # pairs whose answers have the same tokens
     key: str = ""
 
 
 def tokenize(
-    records: Records, part: str, cfg: DataConfig, tokenizer: Any, store: Store
+    records: Records, part: str, cfg: DataConfig, tokenizer: Any, store: Store, pairs: bool = False
 ) -> tuple[Split, TokenCounts]:
     """`part` names these records to the user, as in "the training tokens"."""
     inputs = {
@@ -57,13 +64,11 @@ def tokenize(
         "max_length": cfg.max_length,
     }
     if not records.counts.is_text:
-        inputs |= {
-            "template": fingerprint(tokenizer.chat_template),
-        }
+        inputs |= {"template": fingerprint(tokenizer.chat_template), "pairs": pairs}
     entry = store.get(
         "tokens",
         inputs,
-        lambda folder: _write(folder, records, cfg, tokenizer),
+        lambda folder: _write(folder, records, cfg, tokenizer, pairs),
         f"the {part} tokens",
     )
     saved = read_json(entry.path / "counts.json")
@@ -88,67 +93,77 @@ def no_split() -> Split:
     return Split([], [], [], key=nothing, records_key=nothing, max_id=-1, max_tokens=0)
 
 
-def _example(row: Any) -> Example:
+def _example(row: Any, side: str = "") -> Example:
+    is_pair = not side and "rejected_ids" in row.column_names
     return Example(
-        ids=np.array(row["ids"][0].values, np.int32),
-        trained=np.frombuffer(row["trained"][0].as_py(), np.bool_).copy(),
+        ids=np.array(row[f"{side}ids"][0].values, np.int32),
+        trained=np.frombuffer(row[f"{side}trained"][0].as_py(), np.bool_).copy(),
         source=row["source"][0].as_py(),
+        rejected=_example(row, "rejected_") if is_pair else None,
     )
 
 
-def _write(folder: Path, records: Records, cfg: DataConfig, tokenizer: Any) -> None:
+def _write(folder: Path, records: Records, cfg: DataConfig, tokenizer: Any, pairs: bool) -> None:
     counts, digest, record_of = TokenCounts(), hashlib.sha256(), array("q")
-    rows = _text_rows if records.counts.is_text else _chat_rows
-    with TableWriter(folder / "tokens.arrow", _SCHEMA) as table:
-        for row, record, source in rows(records, cfg, tokenizer, counts):
-            ids = array("i", row.ids)
-            table.add(np.frombuffer(ids, np.int32), bytes(row.trained), source, size=5 * len(ids))
-            digest.update(len(ids).to_bytes(8) + ids.tobytes() + row.trained)
+    found = _text_rows if records.counts.is_text else partial(_chat_rows, pairs=pairs)
+    schema = pa.schema(_COLUMNS | _REJECTED if pairs else _COLUMNS)
+    with TableWriter(folder / "tokens.arrow", schema) as table:
+        for rows, record, source in found(records, cfg, tokenizer, counts):
+            cells: list[Any] = []
+            for row in rows:
+                ids = array("i", row.ids)
+                cells += np.frombuffer(ids, np.int32), bytes(row.trained)
+                digest.update(len(ids).to_bytes(8) + ids.tobytes() + row.trained)
+                counts.tokens += len(ids)
+                counts.trained += row.trained.count(1)
+                counts.max_id = max(counts.max_id, max(row.ids))
+                counts.max_tokens = max(counts.max_tokens, len(ids))
+            table.add(source, *cells, size=5 * sum(len(row.ids) for row in rows))
             record_of.append(record)
             counts.examples += 1
-            counts.tokens += len(ids)
-            counts.trained += row.trained.count(1)
-            counts.max_id = max(counts.max_id, max(row.ids))
-            counts.max_tokens = max(counts.max_tokens, len(ids))
     counts.key = digest.hexdigest()[:20]
     np.save(folder / "record_of.npy", np.array(record_of, np.int64))
     write_json(folder / "counts.json", asdict(counts))
 
 
-def _text_rows(
-    records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts
-) -> Iterator[tuple[TokenRow, int, str]]:
+def _text_rows(records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts) -> Rows:
     continues = records.continues
     passages = (
         Passage(record["text"], index, source, bool(continues[index]))
         for index, record, source in _watched(records, tokenizer, counts)
     )
     for row, passage in pack(passages, tokenizer, cfg.max_length):
-        yield row, passage.record, passage.source
+        yield [row], passage.record, passage.source
 
 
 def _chat_rows(
-    records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts
-) -> Iterator[tuple[TokenRow, int, str]]:
+    records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts, pairs: bool
+) -> Rows:
     masker = ChatMasker(tokenizer, cfg.max_length)
     for index, record, source in _watched(records, tokenizer, counts):
         try:
             chat = masker.mask(record)
-        except TemplateRefusal as error:
+            sides = [chat, mask_rejected(masker, record, chat)] if pairs else [chat]
+        except (TemplateRefusal, BadRow) as error:
             if not cfg.skip_bad_rows:
-                raise BadRow(str(error), "Change the row").at(source) from error
+                bad = error if isinstance(error, BadRow) else BadRow(str(error), "Change the row")
+                raise bad.at(source) from error
             counts.refused.add(f"{source}: {error}")
             continue
-        counts.needed_length = max(counts.needed_length, chat.needed_length)
+        needed = max(side.needed_length for side in sides)
+        counts.needed_length = max(counts.needed_length, needed)
         counts.shortest_prompt = min(counts.shortest_prompt or chat.first_prompt, chat.first_prompt)
-        if not chat.rows:
+        if not all(side.rows for side in sides):
             counts.dropped.add(source)
-        elif chat.needed_length:
+        elif pairs and chat.rows == sides[1].rows:
+            counts.tied.add(source)
+            continue
+        elif needed:
             counts.truncated.add(source)
-        if not chat.complete:
+        if not all(side.complete for side in sides):
             counts.incomplete.add(source)
-        for row in chat.rows:
-            yield row, index, source
+        for rows in zip(*(side.rows for side in sides), strict=False):
+            yield list(rows), index, source
 
 
 def _watched(

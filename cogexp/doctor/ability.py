@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from cogexp.data.bundled import RTS_TOOLS
+from cogexp.doctor.examined_file import ExaminedFile
 from cogexp.doctor.findings import Cause, Finding, quote
-from cogexp.doctor.patient import Patient
 from cogexp.doctor.replies import Talk
 from cogexp.doctor.samples import ORDERS
 from cogexp.evaluate.cases import Case, Expected, schemas_of
@@ -20,14 +20,14 @@ _GREEDY = Sampling(max_tokens=64)
 _TEMPERATURE = 0.7
 
 
-def calls_tools(patient: Patient) -> Finding | None:
-    chat = patient.chat
+def calls_tools(examined: ExaminedFile) -> Finding | None:
+    chat = examined.chat
     if chat is None:
         return None
-    replies = patient.run("asking for a tool call", probe.reply, chat.orders, _GREEDY)
+    replies = examined.run("asking for a tool call", probe.reply, chat.orders, _GREEDY)
     verdicts = _verdicts(replies)
     right = sum(verdict.correct for verdict in verdicts)
-    patient.observe("tool calls", f"{right} of {len(ORDERS)} right")
+    examined.observe("tool calls", f"{right} of {len(ORDERS)} right")
     if right == len(ORDERS):
         return None
     order, reply, verdict = next(
@@ -35,34 +35,34 @@ def calls_tools(patient: Patient) -> Finding | None:
     )
     outcome = f"gets {quote(reply.text)}: {verdict.reason}"
     if reply.stop == probe.NO_ROOM:
-        outcome = f"does not fit its context of {patient.facts.context} tokens"
+        outcome = f"does not fit its context of {examined.facts.context} tokens"
     evidence = (
         f"No fault shows in the file, but the model gets {right} of {len(ORDERS)} tool calls "
         f"right, which matters only if it is meant to call tools. {quote(order)} {outcome}."
     )
-    talk = Talk(chat.questions, patient.replies)
+    talk = Talk(chat.questions, examined.replies)
     if talk.real < len(talk.replies) / 2:
         evidence += f" In chat, {talk.summary()}, and no known format does clearly better."
     return Finding(
-        Cause.WEAK_MODEL, evidence, _what_helps(patient, chat.orders, right), fault=False
+        Cause.WEAK_MODEL, evidence, _what_helps(examined, chat.orders, right), fault=False
     )
 
 
-def _what_helps(patient: Patient, prompts: list[str], right: int) -> str:
-    context = 2 * patient.runtime.context
-    stated = {f"{patient.header.architecture}.context_length": context}
-    roomy = patient.changed(stated if patient.facts.context < context else {})
-    roomy = replace(roomy, runtime=replace(patient.runtime, context=context))
+def _what_helps(examined: ExaminedFile, prompts: list[str], right: int) -> str:
+    context = 2 * examined.runtime.context
+    stated = {f"{examined.header.architecture}.context_length": context}
+    roomy = examined.changed(stated if examined.facts.context < context else {})
+    roomy = replace(roomy, runtime=replace(examined.runtime, context=context))
     grammar = call_grammar(schemas_of(RTS_TOOLS), _FORMAT, optional=False, several=False)
     warm = replace(_GREEDY, temperature=_TEMPERATURE)
     trials = {
-        f"a temperature of {_TEMPERATURE}": (patient.subject, warm, None),
+        f"a temperature of {_TEMPERATURE}": (examined.subject, warm, None),
         f"a context of {context}": (roomy, _GREEDY, None),
-        "a grammar": (patient.subject, _GREEDY, grammar),
+        "a grammar": (examined.subject, _GREEDY, grammar),
     }
     outcomes, helps = [], []
     for name, (subject, sampling, rules) in trials.items():
-        replies = patient.attempt(f"trying {name}", probe.reply, subject, prompts, sampling, rules)
+        replies = examined.attempt(f"trying {name}", probe.reply, subject, prompts, sampling, rules)
         count = sum(verdict.correct for verdict in _verdicts(replies)) if replies else None
         outcomes.append(f"{name} does not run" if count is None else f"{name} gives {count}")
         helps += [name] if count and count > right else []

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from cogexp.doctor import damage, tensors
+from cogexp.doctor.examined_file import ExaminedFile
 from cogexp.doctor.findings import Cause, Finding
-from cogexp.doctor.patient import Patient
 from cogexp.metrics import METRICS, Metric
 from cogexp.results import QuantResult
 
@@ -16,10 +16,12 @@ def collapsed(quant: QuantResult, reference: QuantResult) -> bool:
     return bool(_losses(quant, reference))
 
 
-def held_out_damage(quant: QuantResult, quants: Sequence[QuantResult], patient: Patient) -> Finding:
+def held_out_damage(
+    quant: QuantResult, quants: Sequence[QuantResult], examined: ExaminedFile
+) -> Finding:
     """The last check of a collapsed level: with all else ruled out, rounding did it."""
     reference, *levels = quants
-    worst = damage.worst_tensors(tensors.deviations(patient.shards, patient.sound_shards))
+    worst = damage.worst_tensors(tensors.deviations(examined.shards, examined.sound_shards))
     evidence = (
         f"On the held-out examples, {' and '.join(_losses(quant, reference))}. Its tokenizer and "
         f"metadata equal {reference.level}'s, and its tensors are finite. {worst}"

@@ -3,8 +3,8 @@
 import math
 
 from cogexp.doctor import tensors
+from cogexp.doctor.examined_file import ExaminedFile
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.patient import Patient
 from cogexp.doctor.samples import TEXT
 from cogexp.llama import probe
 from cogexp.llama.header import Header, bits_per_weight
@@ -26,39 +26,39 @@ _LADDER = {
 _HEAD, _EMBEDDINGS = "output.weight", "token_embd.weight"
 
 
-def same_tensors(patient: Patient) -> Finding | None:
+def same_tensors(examined: ExaminedFile) -> Finding | None:
     """llama.cpp does without some tensors in silence, such as the output layer and biases."""
-    if not patient.sound_header:
+    if not examined.sound_header:
         return None
-    theirs = tensors.located(patient.sound_shards)
-    missing = [name for name in theirs if name not in patient.tensors]
+    theirs = tensors.located(examined.sound_shards)
+    missing = [name for name in theirs if name not in examined.tensors]
     if _HEAD in missing and _EMBEDDINGS in theirs:
         error = tensors.relative_error(theirs[_HEAD], theirs[_EMBEDDINGS])
         if error is not None and error < 0.2:  # the reference only spells out a tied head
             missing.remove(_HEAD)
-    if not missing or patient.divergence.kld == 0:
+    if not missing or examined.divergence.kld == 0:
         return None
     return Finding(
         Cause.BAD_TENSORS,
         f"The reference has tensors that this file lacks: {some(list(map(quote, missing)))}. "
-        f"llama.cpp runs without them, and {_measured(patient)}.",
+        f"llama.cpp runs without them, and {_measured(examined)}.",
         "Export the model again from the reference.",
     )
 
 
-def same_predictions(patient: Patient) -> Finding | None:
-    if not patient.sound_header:
+def same_predictions(examined: ExaminedFile) -> Finding | None:
+    if not examined.sound_header:
         return None
-    kld = patient.divergence.kld
-    patient.observe("KL divergence", f"{kld:.3f}")
-    quantized = main_bits(patient.shards) < _UNQUANTIZED_BITS
+    kld = examined.divergence.kld
+    examined.observe("KL divergence", f"{kld:.3f}")
+    quantized = main_bits(examined.shards) < _UNQUANTIZED_BITS
     if kld <= (DAMAGED_KLD if quantized else _UNQUANTIZED_KLD):
         return None
-    if main_bits(patient.sound_shards) < main_bits(patient.shards):
-        evidence = f"The reference is quantized further than this file, and {_measured(patient)}."
+    if main_bits(examined.sound_shards) < main_bits(examined.shards):
+        evidence = f"The reference is quantized further than this file, and {_measured(examined)}."
         remedy = "Give --reference the better of the two."
         return Finding(Cause.QUANTIZATION_DAMAGE, evidence, remedy, fault=False)
-    found = tensors.deviations(patient.shards, patient.sound_shards)
+    found = tensors.deviations(examined.shards, examined.sound_shards)
     odd = [deviation for deviation in found if deviation.beyond_rounding]
     exact = [item for item in found if tensors.bits(item.tensor) >= _UNQUANTIZED_BITS]
     # Training moves every weight, while a fault or a quantizer leaves at least the norms alone.
@@ -66,29 +66,29 @@ def same_predictions(patient: Patient) -> Finding | None:
         return Finding(
             Cause.BAD_TENSORS,
             f"Every tensor differs from the reference's, even those that are never quantized, and "
-            f"{_measured(patient)}. This looks like another checkpoint, such as a fine-tune.",
+            f"{_measured(examined)}. This looks like another checkpoint, such as a fine-tune.",
             "Give --reference the checkpoint that this file was made from.",
             fault=False,
         )
     if not quantized:
-        return _altered(patient, odd, found)
+        return _altered(examined, odd, found)
     evidence = (
-        f"At {bits_per_weight(patient.shards):.2f} bits a weight, {_measured(patient)} (the limit "
+        f"At {bits_per_weight(examined.shards):.2f} bits a weight, {_measured(examined)} (the limit "
         f"is {DAMAGED_KLD:.2f}). {worst_tensors(odd or found)}"
     )
     if odd:
         evidence += " That is more than rounding explains."
-    return Finding(Cause.QUANTIZATION_DAMAGE, evidence, _level_that_holds(patient, bool(odd)))
+    return Finding(Cause.QUANTIZATION_DAMAGE, evidence, _level_that_holds(examined, bool(odd)))
 
 
 def _altered(
-    patient: Patient, odd: list[tensors.Deviation], found: list[tensors.Deviation]
+    examined: ExaminedFile, odd: list[tensors.Deviation], found: list[tensors.Deviation]
 ) -> Finding | None:
-    if not odd and patient.divergence.kld <= DAMAGED_KLD:
+    if not odd and examined.divergence.kld <= DAMAGED_KLD:
         return None
     return Finding(
         Cause.BAD_TENSORS,
-        f"The file is not quantized, yet {_measured(patient)}. {len(odd)} of {len(found)} tensors "
+        f"The file is not quantized, yet {_measured(examined)}. {len(odd)} of {len(found)} tensors "
         f"differ by more than rounding. {worst_tensors(odd or found)}",
         "If the reference is the checkpoint that this file was made from, export it again.",
     )
@@ -109,28 +109,28 @@ def main_bits(shards: list[Header]) -> float:
     return _UNQUANTIZED_BITS
 
 
-def _measured(patient: Patient) -> str:
-    divergence = patient.divergence
+def _measured(examined: ExaminedFile) -> str:
+    divergence = examined.divergence
     return (
         f"its KL divergence from the reference is {divergence.kld:.2f}, with the same top token "
         f"{divergence.top1_agreement:.0%} of the time"
     )
 
 
-def _level_that_holds(patient: Patient, own_level_too: bool) -> str:
+def _level_that_holds(examined: ExaminedFile, own_level_too: bool) -> str:
     """Quantize the reference, from this file's level upwards, until the damage ends."""
-    own, top = main_bits(patient.shards), main_bits(patient.sound_shards)
+    own, top = main_bits(examined.shards), main_bits(examined.sound_shards)
     if top < _UNQUANTIZED_BITS:
         return "Use the reference. With an unquantized one, the levels between are tried too."
-    target, failed = patient.scratch / "level.gguf", list[str]()
-    subject = probe.Subject(target, patient.runtime)
+    target, failed = examined.scratch / "level.gguf", list[str]()
+    subject = probe.Subject(target, examined.runtime)
     for level, width in _LADDER.items():
         if width < own or (width == own and not own_level_too):
             continue
         doing = f"quantizing the reference to {level}"
         target.unlink(missing_ok=True)
-        patient.attempt(doing, quantize_file, patient.sound.path, target, level)
-        result = patient.attempt(f"scoring {level}", probe.diverge, subject, patient.sound, TEXT)
+        examined.attempt(doing, quantize_file, examined.sound.path, target, level)
+        result = examined.attempt(f"scoring {level}", probe.diverge, subject, examined.sound, TEXT)
         if result and result.kld <= DAMAGED_KLD:
             others = f", after {', '.join(failed)}" if failed else ""
             return (

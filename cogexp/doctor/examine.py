@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from cogexp import console
-from cogexp.doctor import ability, damage, ends, loading, mismatch, output, templates
+from cogexp.doctor import ability, damage, loading, mismatch, output, special_tokens, templates
 from cogexp.doctor.collapse import collapsed, held_out_damage
+from cogexp.doctor.examined_file import ExaminedFile, Settings, StepFailed
 from cogexp.doctor.findings import Diagnosis, Finding, quote
-from cogexp.doctor.patient import Patient, Settings, StepFailed
 from cogexp.doctor.reference import Reference
 from cogexp.doctor.structure import read_structure
 from cogexp.llama.failures import TimedOut
@@ -20,7 +20,7 @@ from cogexp.results import QuantResult
 
 __all__ = ["Settings", "collapsed", "examine", "explain_collapse", "opened"]
 
-Check = Callable[[Patient], Finding | None]
+Check = Callable[[ExaminedFile], Finding | None]
 
 # The first fault ends the examination, since whatever follows would only show its symptoms.
 # So each check may take for granted that those above it have passed.
@@ -35,15 +35,15 @@ CHECKS: Sequence[Check] = (
     damage.same_tensors,
     damage.same_predictions,
     output.chats,
-    ends.ids_exist,
-    ends.stops_early,
-    ends.ends_the_prompt,
+    special_tokens.ids_exist,
+    special_tokens.stops_early,
+    special_tokens.ends_the_prompt,
     templates.template_renders,
-    ends.one_bos,
-    ends.never_stops,
+    special_tokens.one_bos,
+    special_tokens.never_stops,
     templates.template_present,
     templates.template_fits,
-    ends.stops_by_luck,
+    special_tokens.stops_by_luck,
     mismatch.same_chat,
     output.garbled,
     output.empty,
@@ -96,30 +96,32 @@ def _examine(
         if isinstance(shards, Finding):
             diagnosis.findings.append(shards)
             return diagnosis
-        patient = Patient(shards, settings, diagnosis, Path(scratch), sound)
-        patient.observe("architecture", quote(patient.header.architecture, 28).strip("'"))
-        patient.observe("weights", f"{patient.parameters:,} at {bits_per_weight(shards):.2f} bits")
-        _run(patient, checks)
+        examined = ExaminedFile(shards, settings, diagnosis, Path(scratch), sound)
+        examined.observe("architecture", quote(examined.header.architecture, 28).strip("'"))
+        examined.observe(
+            "weights", f"{examined.parameters:,} at {bits_per_weight(shards):.2f} bits"
+        )
+        _run(examined, checks)
     diagnosis.findings.sort(key=lambda finding: not finding.fault)
     return diagnosis
 
 
-def _run(patient: Patient, checks: Sequence[Check]) -> None:
-    findings = patient.diagnosis.findings
+def _run(examined: ExaminedFile, checks: Sequence[Check]) -> None:
+    findings = examined.diagnosis.findings
     try:
         with console.progress(
-            f"Examining {quote(patient.header.path.name)}", len(checks), "check"
+            f"Examining {quote(examined.header.path.name)}", len(checks), "check"
         ) as bar:
             for check in checks:
-                if finding := check(patient):
+                if finding := check(examined):
                     findings.append(finding)
                     if finding.fault:
                         return
                 bar.update()
     except StepFailed as failed:
-        findings.append(loading.failure(patient, failed))
+        findings.append(loading.failure(examined, failed))
     except TimedOut as error:
-        findings.append(loading.timeout(patient, error))
+        findings.append(loading.timeout(examined, error))
 
 
 @contextmanager

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.doctor.examine import examine, opened
+from cogexp.doctor.examined_file import Settings
 from cogexp.doctor.findings import Diagnosis, Finding
-from cogexp.doctor.patient import Settings
 from cogexp.doctor.reference import Reference
 from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.structure import read_structure

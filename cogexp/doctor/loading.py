@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 
 from cogexp.doctor.differences import describe, model_changes, tokenizer_changes
+from cogexp.doctor.examined_file import ExaminedFile, StepFailed
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.patient import Patient, StepFailed
 from cogexp.doctor.samples import TEXT
 from cogexp.doctor.structure import GET_AGAIN
 from cogexp.errors import LlamaError
@@ -44,77 +44,77 @@ _SMALLEST_TOY_CONTEXT = 32
 _KEYS_TRIED_ALONE = 4
 
 
-def loads(patient: Patient) -> Finding | None:
+def loads(examined: ExaminedFile) -> Finding | None:
     try:
-        patient.facts  # noqa: B018
+        examined.facts  # noqa: B018
     except StepFailed as failed:
         error = failed.error
         if isinstance(error, TimedOut):
             raise
-        patient.observe("loads", "no")
+        examined.observe("loads", "no")
         if isinstance(error, LoadError):
             cause, remedy = next(row[1:] for row in _REFUSALS if re.search(row[0], error.reason))
             reason = re.sub(r" +", " ", error.reason.removeprefix("error loading model: "))
             finding = Finding(cause, f"{llama_version()} refuses it: {reason}.", remedy)
         else:
             finding = Finding(Cause.CRASH, str(error), _CONVERT)
-        return _cure_from_reference(patient, finding) or finding
-    patient.observe("loads", "yes")
+        return _cure_from_reference(examined, finding) or finding
+    examined.observe("loads", "yes")
     return None
 
 
-def _cure_from_reference(patient: Patient, finding: Finding) -> Finding | None:
-    sound = patient.sound_header
+def _cure_from_reference(examined: ExaminedFile, finding: Finding) -> Finding | None:
+    sound = examined.sound_header
     if sound is None:
         return None
-    tokenizer = tokenizer_changes(patient.header, sound)
-    changes = model_changes(patient.header, sound) | tokenizer
+    tokenizer = tokenizer_changes(examined.header, sound)
+    changes = model_changes(examined.header, sound) | tokenizer
     trials = [{key: value} for key, value in changes.items()][:_KEYS_TRIED_ALONE]
     for trial in trials + ([changes] if len(changes) > 1 else []):
-        if patient.attempt("loading it with other metadata", probe.load, patient.changed(trial)):
+        if examined.attempt("loading it with other metadata", probe.load, examined.changed(trial)):
             cause = Cause.METADATA_MISMATCH
             if finding.cause == Cause.UNSUPPORTED:
                 cause = finding.cause
             elif trial.keys() <= tokenizer.keys():
                 cause = Cause.TOKENIZER_MISMATCH
-            evidence = f"{describe(patient.header, trial)}. {finding.evidence}"
+            evidence = f"{describe(examined.header, trial)}. {finding.evidence}"
             return Finding(cause, evidence, "It loads with the reference's values.", repair=trial)
     return None
 
 
-def finite_tensors(patient: Patient) -> Finding | None:
-    bad = list(map(quote, patient.facts.not_finite))
-    patient.observe("tensors", f"{len(bad)} not finite" if bad else "all finite")
+def finite_tensors(examined: ExaminedFile) -> Finding | None:
+    bad = list(map(quote, examined.facts.not_finite))
+    examined.observe("tensors", f"{len(bad)} not finite" if bad else "all finite")
     if not bad:
         return None
     return Finding(
         Cause.BAD_TENSORS,
-        f"NaN or infinity is in {len(bad)} of {len(patient.tensors)} tensors: {some(bad, 8)}.",
+        f"NaN or infinity is in {len(bad)} of {len(examined.tensors)} tensors: {some(bad, 8)}.",
         f"{GET_AGAIN} If they match, training diverged, or values overflowed F16: export as BF16.",
     )
 
 
-def decodes(patient: Patient) -> Finding | None:
+def decodes(examined: ExaminedFile) -> Finding | None:
     """Replay the user's request, or an ordinary one where the file states a tiny context.
 
     The other experiments keep within their context, so they would never meet this failure.
     """
-    settings, stated = patient.settings, patient.facts.context
-    too_small = stated <= _SMALLEST_CONTEXT if patient.is_large else stated < _SMALLEST_TOY_CONTEXT
+    settings, stated = examined.settings, examined.facts.context
+    too_small = stated <= _SMALLEST_CONTEXT if examined.is_large else stated < _SMALLEST_TOY_CONTEXT
     if not (too_small or settings.prompt or settings.context or settings.batch):
         return None
-    text = (patient.chat and patient.chat.own) or settings.prompt or TEXT
-    [tokens] = patient.run("tokenizing the request", probe.split, [text])
+    text = (examined.chat and examined.chat.own) or settings.prompt or TEXT
+    [tokens] = examined.run("tokenizing the request", probe.split, [text])
     needed = len(tokens) + 1 + _REPLY_TOKENS
     enough = max(1 << (needed - 1).bit_length(), 2 * _SMALLEST_CONTEXT)
     # With no --context: the file's own, as llama.cpp takes it, but no more than the request needs.
     context = settings.context or min(max(stated, 1), enough)
     runtime = {"context": context, "batch": settings.batch or Runtime.batch, "sequences": 1}
     try:
-        patient.run("decoding a request", probe.hold, text, _REPLY_TOKENS, **runtime)
+        examined.run("decoding a request", probe.hold, text, _REPLY_TOKENS, **runtime)
     except StepFailed as failed:
-        finding = failure(patient, failed, enough)
-        key = f"{patient.header.architecture}.context_length"
+        finding = failure(examined, failed, enough)
+        key = f"{examined.header.architecture}.context_length"
         evidence = (
             f"{finding.evidence} The request was {len(tokens)} tokens and {_REPLY_TOKENS} for the "
             f"reply, with a context of {context} and a batch of {runtime['batch']}; "
@@ -122,26 +122,28 @@ def decodes(patient: Patient) -> Finding | None:
         )
         finding = replace(finding, evidence=evidence)
         if too_small:
-            return _raise_context(patient, finding, key)
+            return _raise_context(examined, finding, key)
         if needed > stated:
             remedy = f"Shorten the request: the model was trained on {stated} tokens at most."
             return replace(
                 finding, remedy=f"{remedy} {finding.remedy.removesuffix(GET_AGAIN)}".strip()
             )
         return finding
-    patient.observe("request", f"{needed} tokens decoded")
+    examined.observe("request", f"{needed} tokens decoded")
     return None
 
 
-def _raise_context(patient: Patient, finding: Finding, key: str) -> Finding:
+def _raise_context(examined: ExaminedFile, finding: Finding, key: str) -> Finding:
     """Offer to state a longer context, if the model reads as well with it as it did without."""
-    sound = patient.sound_header
-    longer = patient.sound_facts.context if sound else 0
-    repair = {key: longer if longer > patient.facts.context else Runtime.context}
+    sound = examined.sound_header
+    longer = examined.sound_facts.context if sound else 0
+    repair = {key: longer if longer > examined.facts.context else Runtime.context}
     arguments = (TEXT, (), Sampling())
-    reading = patient.attempt("reading on", probe.read, patient.changed(repair), *arguments)
+    reading = examined.attempt("reading on", probe.read, examined.changed(repair), *arguments)
     # A small model's loss swings too much from one passage to the next to be held to its own.
-    limit = patient.reading.loss + 0.5 if patient.is_large else math.log(patient.facts.vocabulary)
+    limit = (
+        examined.reading.loss + 0.5 if examined.is_large else math.log(examined.facts.vocabulary)
+    )
     if reading is None or not reading.loss <= limit:
         return finding
     remedy = (
@@ -151,11 +153,11 @@ def _raise_context(patient: Patient, finding: Finding, key: str) -> Finding:
     return replace(finding, remedy=remedy, repair=repair)
 
 
-def failure(patient: Patient, failed: StepFailed, context: int | None = None) -> Finding:
+def failure(examined: ExaminedFile, failed: StepFailed, context: int | None = None) -> Finding:
     """Name a step's failure, and look for one setting that cures it."""
     error, runtime = failed.error, failed.runtime
     if isinstance(error, TimedOut):
-        return timeout(patient, error)
+        return timeout(examined, error)
     trials = {
         "context": context or (2 * runtime.context if isinstance(error, DecodeError) else 512),
         "batch": 32,
@@ -170,7 +172,7 @@ def failure(patient: Patient, failed: StepFailed, context: int | None = None) ->
         try:
             failed.retry(replace(runtime, **{name: value}))  # type: ignore[arg-type]
         except LlamaError as again:
-            patient.diagnosis.log.append(str(again))
+            examined.diagnosis.log.append(str(again))
         else:
             remedy = f"It runs with {words}."
             break
@@ -183,12 +185,12 @@ def failure(patient: Patient, failed: StepFailed, context: int | None = None) ->
     )
 
 
-def timeout(patient: Patient, error: TimedOut) -> Finding:
+def timeout(examined: ExaminedFile, error: TimedOut) -> Finding:
     lines = error.log.strip().splitlines()
     last = f" The last line of its log: {quote(lines[-1], 100)}." if lines else ""
     return Finding(
         Cause.TIMEOUT,
         f"{error}{last}",
-        f"Run again with --timeout {max(4 * patient.timeout, 60):g}. If the machine is busy, or "
+        f"Run again with --timeout {max(4 * examined.timeout, 60):g}. If the machine is busy, or "
         "the file is larger than the free memory, fewer --threads or a smaller level may do more.",
     )

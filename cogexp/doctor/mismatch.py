@@ -6,8 +6,8 @@ from dataclasses import replace
 from gguf import TokenType
 
 from cogexp.doctor.differences import changes_in, describe, model_changes, tokenizer_changes
+from cogexp.doctor.examined_file import TEMPLATE, Chat, ExaminedFile, array
 from cogexp.doctor.findings import Cause, Changes, Finding, quote
-from cogexp.doctor.patient import TEMPLATE, Chat, Patient, array
 from cogexp.doctor.samples import TEXT
 from cogexp.export.probes import AWKWARD
 from cogexp.llama import probe
@@ -21,88 +21,88 @@ _EXPORT = "Export the model again from the reference."
 _MOST_TOKENS_TRIED = 50
 
 
-def same_model(patient: Patient) -> Finding | None:
-    reference = patient.reference
+def same_model(examined: ExaminedFile) -> Finding | None:
+    reference = examined.reference
     if reference is None or reference.shards is None:
         return None
-    if patient.sound_header:
-        patient.sound_facts  # noqa: B018  (a reference that does not load must not pass for a fault)
+    if examined.sound_header:
+        examined.sound_facts  # noqa: B018  (a reference that does not load must not pass for a fault)
         return None
     theirs = sum(shard.parameters for shard in reference.shards)
     return Finding(
         Cause.METADATA_MISMATCH,
         f"The reference is another model, so nothing was compared: it is "
         f"{quote(reference.shards[0].architecture)} with {theirs:,} weights, and this file is "
-        f"{quote(patient.header.architecture)} with {patient.parameters:,}.",
+        f"{quote(examined.header.architecture)} with {examined.parameters:,}.",
         "Give --reference the model that this file was made from.",
         fault=False,
     )
 
 
-def same_tokens(patient: Patient) -> Finding | None:
-    if patient.reference and patient.reference.shards is None:
-        return _against_tokenizer(patient)
-    sound = patient.sound_header
+def same_tokens(examined: ExaminedFile) -> Finding | None:
+    if examined.reference and examined.reference.shards is None:
+        return _against_tokenizer(examined)
+    sound = examined.sound_header
     if sound is None:
         return None
-    changes = tokenizer_changes(patient.header, sound)
-    patient.observe("tokenizer", "as the reference's")
+    changes = tokenizer_changes(examined.header, sound)
+    examined.observe("tokenizer", "as the reference's")
     if not changes:
         return None
-    texts = _TEXTS + _telling_texts(patient)
-    wanted = patient.in_child("tokenizing with the reference", probe.split, patient.sound, texts)
-    evidence = _first_difference(texts, patient.run("tokenizing", probe.split, texts), wanted)
+    texts = _TEXTS + _telling_texts(examined)
+    wanted = examined.in_child("tokenizing with the reference", probe.split, examined.sound, texts)
+    evidence = _first_difference(texts, examined.run("tokenizing", probe.split, texts), wanted)
     if evidence is None:
         return None
-    patient.observe("tokenizer", "differs")
+    examined.observe("tokenizer", "differs")
     trials: list[Changes] = [{key: value} for key, value in changes.items()]
     for trial in trials + ([changes] if len(changes) > 1 else []):
         tokens = trial.get("tokenizer.ggml.tokens")
-        if isinstance(tokens, Array) and len(tokens) != patient.facts.vocabulary:
+        if isinstance(tokens, Array) and len(tokens) != examined.facts.vocabulary:
             continue  # they would no longer fit the embeddings
-        subject = patient.changed(trial, weights=False)
-        if patient.attempt("tokenizing anew", probe.split, subject, texts) == wanted:
+        subject = examined.changed(trial, weights=False)
+        if examined.attempt("tokenizing anew", probe.split, subject, texts) == wanted:
             return Finding(
                 Cause.TOKENIZER_MISMATCH,
-                f"{evidence} {describe(patient.header, trial)}.",
+                f"{evidence} {describe(examined.header, trial)}.",
                 f"With the reference's values, all {len(texts)} test texts split alike.",
                 repair=trial,
             )
-    evidence = f"{evidence} {describe(patient.header, changes)}."
+    evidence = f"{evidence} {describe(examined.header, changes)}."
     return Finding(Cause.TOKENIZER_MISMATCH, evidence, _EXPORT)
 
 
-def _telling_texts(patient: Patient) -> list[str]:
+def _telling_texts(examined: ExaminedFile) -> list[str]:
     """The text of the tokens and merges on which the headers disagree: few others would show it."""
-    assert patient.sound_header is not None
+    assert examined.sound_header is not None
     tokens, kinds, merges = (
-        array(patient.sound_header, f"tokenizer.ggml.{name}")
+        array(examined.sound_header, f"tokenizer.ggml.{name}")
         for name in ("tokens", "token_type", "merges")
     )
-    ours = zip(patient.tokens, patient.token_types, strict=False)
+    ours = zip(examined.tokens, examined.token_types, strict=False)
     theirs = zip(tokens, kinds, strict=False)
     texts = [
         b[0] for a, b in zip(ours, theirs, strict=False) if a != b and b[1] != TokenType.UNUSED
     ]
-    kept = set(array(patient.header, "tokenizer.ggml.merges"))
+    kept = set(array(examined.header, "tokenizer.ggml.merges"))
     lost = [merge.replace(" ", "") for merge in merges if merge not in kept]
     spaces = str.maketrans("Ġ▁Ċ", "  \n")
     return [text.translate(spaces) for part in (texts, lost) for text in part[:_MOST_TOKENS_TRIED]]
 
 
-def _against_tokenizer(patient: Patient) -> Finding | None:
+def _against_tokenizer(examined: ExaminedFile) -> Finding | None:
     from cogexp.export.splitting import differs_in_space_only, real_ids
 
-    assert patient.reference is not None
-    tokenizer = patient.reference.tokenizer
-    found = patient.run("tokenizing", probe.split, _TEXTS)
+    assert examined.reference is not None
+    tokenizer = examined.reference.tokenizer
+    found = examined.run("tokenizing", probe.split, _TEXTS)
     real = real_ids(tokenizer, _TEXTS)
     wanted = [[(token, tokenizer.decode([token])) for token in ids] for ids in real]
     evidence = _first_difference(_TEXTS, found, wanted)
     ours = [[token for token, _ in split] for split in found]
     if evidence and differs_in_space_only(tokenizer, _TEXTS, ours):
         evidence = None  # no GGUF of this tokenizer would do better
-    patient.observe("tokenizer", "differs" if evidence else "as the reference's")
+    examined.observe("tokenizer", "differs" if evidence else "as the reference's")
     return Finding(Cause.TOKENIZER_MISMATCH, evidence, _EXPORT) if evidence else None
 
 
@@ -118,24 +118,24 @@ def _first_difference(texts: list[str], found: list[Split], wanted: list[Split])
     return None
 
 
-def same_network(patient: Patient) -> Finding | None:
-    sound = patient.sound_header
+def same_network(examined: ExaminedFile) -> Finding | None:
+    sound = examined.sound_header
     if sound is None:
         return None
-    changes = model_changes(patient.header, sound)
+    changes = model_changes(examined.header, sound)
     # Converters differ in which defaults they spell out, so a key that one side lacks counts
     # only if giving it to that side changes its predictions.
-    extra = {key: patient.metadata[key] for key, value in changes.items() if value is None}
-    lacking = {key: value for key, value in changes.items() if key not in patient.metadata}
-    for side, keys in ((patient.sound, extra), (patient.subject, lacking)):
-        if keys and not _matters(patient, side, keys):
+    extra = {key: examined.metadata[key] for key, value in changes.items() if value is None}
+    lacking = {key: value for key, value in changes.items() if key not in examined.metadata}
+    for side, keys in ((examined.sound, extra), (examined.subject, lacking)):
+        if keys and not _matters(examined, side, keys):
             changes = {key: value for key, value in changes.items() if key not in keys}
     if not changes:
         return None
-    before = patient.divergence.kld
-    subject = patient.changed(changes)
-    after = patient.attempt("comparing it anew", probe.diverge, subject, patient.sound, TEXT)
-    evidence = f"{describe(patient.header, changes)}."
+    before = examined.divergence.kld
+    subject = examined.changed(changes)
+    after = examined.attempt("comparing it anew", probe.diverge, subject, examined.sound, TEXT)
+    evidence = f"{describe(examined.header, changes)}."
     if after is None:
         remedy = f"It does not run with the reference's values. {_EXPORT}"
         return Finding(Cause.METADATA_MISMATCH, evidence, remedy)
@@ -146,22 +146,22 @@ def same_network(patient: Patient) -> Finding | None:
     return Finding(Cause.METADATA_MISMATCH, evidence, remedy, repair=changes)
 
 
-def _matters(patient: Patient, side: probe.Subject, keys: Changes) -> bool:
+def _matters(examined: ExaminedFile, side: probe.Subject, keys: Changes) -> bool:
     if any(isinstance(value, Array) or len(str(value)) > 30 for value in keys.values()):
         return True  # llama.cpp cannot override these
     with_keys = replace(side, overrides=keys)
-    effect = patient.attempt(
+    effect = examined.attempt(
         "trying keys that one file lacks", probe.diverge, with_keys, side, TEXT
     )
     return effect is None or effect.kld > _NO_EFFECT
 
 
-def same_chat(patient: Patient) -> Finding | None:
+def same_chat(examined: ExaminedFile) -> Finding | None:
     """What is left once the chat itself has shown no fault: the ends of a text, and the prompt."""
-    sound = patient.sound_header
+    sound = examined.sound_header
     if sound is None:
         return None
-    ours, theirs, chat = patient.facts, patient.sound_facts, patient.chat
+    ours, theirs, chat = examined.facts, examined.sound_facts, examined.chat
     # Some converters name the end of a turn as EOS, and others the end of a text.
     ends_turn = bool(chat and ours.eos_text and ours.eos_text in chat.closing)
     differs = {
@@ -170,12 +170,12 @@ def same_chat(patient: Patient) -> Finding | None:
         "add_bos_token": ours.adds_bos != theirs.adds_bos,
     }
     keys = [f"tokenizer.ggml.{name}" for name, does in differs.items() if does]
-    changes = changes_in(keys, patient.header, sound)
-    evidence = describe(patient.header, changes)
+    changes = changes_in(keys, examined.header, sound)
+    evidence = describe(examined.header, changes)
     prompts = chat.questions if chat else [TEXT[:40]]
     template = sound.metadata.get(TEMPLATE)
-    if not changes and isinstance(template, str) and template != patient.metadata.get(TEMPLATE):
-        due = patient.render(template, theirs)
+    if not changes and isinstance(template, str) and template != examined.metadata.get(TEMPLATE):
+        due = examined.render(template, theirs)
         if isinstance(due, Chat) and due.questions != prompts:
             changes, written = {TEMPLATE: template}, quote(prompts[0], 90) if chat else "nothing"
             evidence = (
@@ -184,7 +184,7 @@ def same_chat(patient: Patient) -> Finding | None:
             prompts = due.questions
     if not changes:
         return None
-    replies = patient.ask(prompts[:1], {key: changes[key] for key in changes.keys() - {TEMPLATE}})
+    replies = examined.ask(prompts[:1], {key: changes[key] for key in changes.keys() - {TEMPLATE}})
     if replies is None:
         return Finding(Cause.METADATA_MISMATCH, f"{evidence}.", _EXPORT)
     remedy = f"With the reference's values it writes {quote(replies[0].text)}."

@@ -4,8 +4,8 @@ import math
 
 from cogexp.doctor import tensors
 from cogexp.doctor.damage import DAMAGED_KLD, main_bits
+from cogexp.doctor.examined_file import ExaminedFile
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.patient import Patient
 from cogexp.doctor.replies import EMPTY, Talk, defect
 from cogexp.doctor.samples import OPENINGS, QUESTIONS
 from cogexp.doctor.structure import GET_AGAIN
@@ -20,28 +20,28 @@ _SETTLE = "--reference with the original model, or with a better GGUF of it, wou
 _LIKE_REFERENCE = "The reference predicts much the same, so look at the model, not at this file."
 
 
-def writes(patient: Patient) -> None:
-    reading = patient.reading
-    patient.observe("loss", f"{reading.loss:.2f} ({reading.bits_per_byte:.2f} bits a byte)")
-    patient.observe("plain text", quote(reading.continuations[-1].text, 28))
+def writes(examined: ExaminedFile) -> None:
+    reading = examined.reading
+    examined.observe("loss", f"{reading.loss:.2f} ({reading.bits_per_byte:.2f} bits a byte)")
+    examined.observe("plain text", quote(reading.continuations[-1].text, 28))
 
 
-def chats(patient: Patient) -> None:
-    if chat := patient.chat:
-        patient.observe("chat", Talk(chat.questions, patient.replies).summary())
-        patient.observe("first reply", quote(patient.replies[0].text, 28))
-    if prompt := (chat and chat.own) or patient.settings.prompt:
-        [reply] = patient.run("answering --prompt", probe.reply, [prompt], Sampling(64))
+def chats(examined: ExaminedFile) -> None:
+    if chat := examined.chat:
+        examined.observe("chat", Talk(chat.questions, examined.replies).summary())
+        examined.observe("first reply", quote(examined.replies[0].text, 28))
+    if prompt := (chat and chat.own) or examined.settings.prompt:
+        [reply] = examined.run("answering --prompt", probe.reply, [prompt], Sampling(64))
         no_room = reply.stop == probe.NO_ROOM
-        patient.observe("your prompt", "too long to answer" if no_room else quote(reply.text, 200))
+        examined.observe("your prompt", "too long to answer" if no_room else quote(reply.text, 200))
 
 
-def garbled(patient: Patient) -> Finding | None:
-    reading, talk = patient.reading, _talk(patient)
+def garbled(examined: ExaminedFile) -> Finding | None:
+    reading, talk = examined.reading, _talk(examined)
     if talk and (talk.convinces or talk.ended == len(QUESTIONS)) and math.isfinite(reading.loss):
         return None  # training on one task can cost a model its prose
-    guessing = math.log(patient.facts.vocabulary)
-    if patient.is_large:
+    guessing = math.log(examined.facts.vocabulary)
+    if examined.is_large:
         broken = not reading.bits_per_byte <= _GARBLED
     else:  # a small model may know another kind of text, so a high loss alone shows nothing
         limit = (0.8 if talk and not talk.real else 0.97) * guessing
@@ -53,51 +53,53 @@ def garbled(patient: Patient) -> Finding | None:
     )
     if not math.isfinite(reading.loss):
         symptom = "Its logits are not numbers, although all its tensors are finite."
-    if broken and (zeros := tensors.blank(patient.shards)):
+    if broken and (zeros := tensors.blank(examined.shards)):
         evidence = f"These tensors hold only zeros: {some(list(map(quote, zeros)))}. {symptom}"
         return Finding(Cause.BAD_TENSORS, evidence, GET_AGAIN)
-    compared = patient.sound_header is not None and patient.divergence.kld <= DAMAGED_KLD
-    poor = broken or (patient.is_large and reading.bits_per_byte > _POOR)
-    if poor and not compared and main_bits(patient.shards) < _FEW_BITS:
+    compared = examined.sound_header is not None and examined.divergence.kld <= DAMAGED_KLD
+    poor = broken or (examined.is_large and reading.bits_per_byte > _POOR)
+    if poor and not compared and main_bits(examined.shards) < _FEW_BITS:
         return Finding(
             Cause.QUANTIZATION_DAMAGE,
-            f"Likely, since no other cause showed: it holds {bits_per_weight(patient.shards):.2f} "
+            f"Likely, since no other cause showed: it holds {bits_per_weight(examined.shards):.2f} "
             f"bits a weight, and much of it is in types of under {_FEW_BITS} bits. {symptom}",
             "--reference with the original model would prove it, and find a level that holds up.",
             likely=True,
         )
-    if not broken or (_all_empty(patient) and _is_silent(patient)):
+    if not broken or (_all_empty(examined) and _is_silent(examined)):
         return None
     return Finding(Cause.GARBLED_OUTPUT, symptom, _LIKE_REFERENCE if compared else _SETTLE)
 
 
-def empty(patient: Patient) -> Finding | None:
-    if not _all_empty(patient):
+def empty(examined: ExaminedFile) -> Finding | None:
+    if not _all_empty(examined):
         return None
-    replies = patient.replies or patient.reading.continuations
+    replies = examined.replies or examined.reading.continuations
     end = next((reply.end_token for reply in replies if reply.end_token is not None), None)
-    how = "are white space" if end is None else f"stop at once, at {quote(patient.facts.ends[end])}"
+    how = (
+        "are white space" if end is None else f"stop at once, at {quote(examined.facts.ends[end])}"
+    )
     evidence = f"All {len(replies)} replies {how}."
-    if patient.chat:
-        plain = quote(patient.reading.continuations[-1].text)
+    if examined.chat:
+        plain = quote(examined.reading.continuations[-1].text)
         evidence += f" No known chat format does better. With no template it writes {plain}."
     return Finding(
-        Cause.EMPTY_OUTPUT, evidence, _LIKE_REFERENCE if patient.sound_header else _SETTLE
+        Cause.EMPTY_OUTPUT, evidence, _LIKE_REFERENCE if examined.sound_header else _SETTLE
     )
 
 
-def _talk(patient: Patient) -> Talk | None:
-    return Talk(patient.chat.questions, patient.replies) if patient.chat else None
+def _talk(examined: ExaminedFile) -> Talk | None:
+    return Talk(examined.chat.questions, examined.replies) if examined.chat else None
 
 
-def _is_silent(patient: Patient) -> bool:
-    return all(defect(reply) == EMPTY for reply in patient.reading.continuations)
+def _is_silent(examined: ExaminedFile) -> bool:
+    return all(defect(reply) == EMPTY for reply in examined.reading.continuations)
 
 
-def _all_empty(patient: Patient) -> bool:
-    if patient.chat:
-        return all(defect(reply) == EMPTY for reply in patient.replies)
+def _all_empty(examined: ExaminedFile) -> bool:
+    if examined.chat:
+        return all(defect(reply) == EMPTY for reply in examined.replies)
     # A small model may well take an unknown opening for a whole text.
-    return _is_silent(patient) and (
-        patient.is_large or patient.reading.loss > math.log(patient.facts.vocabulary)
+    return _is_silent(examined) and (
+        examined.is_large or examined.reading.loss > math.log(examined.facts.vocabulary)
     )

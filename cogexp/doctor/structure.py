@@ -5,8 +5,8 @@ import os
 from difflib import get_close_matches
 from pathlib import Path
 
+from cogexp.doctor.file_types import identify, other_kind
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.impostors import identify, other_kind
 from cogexp.llama.header import (
     MAGIC,
     TENSOR_TYPES,

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from cogexp.doctor.examined_file import TEMPLATE, Chat, ExaminedFile, is_tag
 from cogexp.doctor.findings import Cause, Finding, quote, some
 from cogexp.doctor.formats import FORMATS, MARKER, Format
-from cogexp.doctor.patient import TEMPLATE, Chat, Patient, is_tag
 from cogexp.doctor.replies import Talk
 from cogexp.doctor.samples import QUESTIONS
 
@@ -34,35 +34,35 @@ class Trial:
         return Finding(cause, evidence, remedy, repair={TEMPLATE: self.of.template})
 
 
-def template_renders(patient: Patient) -> Finding | None:
-    chat = patient.rendered
+def template_renders(examined: ExaminedFile) -> Finding | None:
+    chat = examined.rendered
     if isinstance(chat, Chat):
         if next(iter(QUESTIONS)) in chat.questions[0]:
             return None
         chat = f"The chat template drops the user's words: it writes {quote(chat.questions[0])}"
     if chat is None:
         return None
-    patient.observe("chat", "its template fails")
+    examined.observe("chat", "its template fails")
     evidence = f"{chat[:300].rstrip('.')}."
-    trial = _best_trial(patient, spelt_out=True)
+    trial = _best_trial(examined, spelt_out=True)
     if trial is None:
         remedy = "No known format gives real replies. --reference can supply the right template."
         return Finding(Cause.WRONG_CHAT_TEMPLATE, evidence, remedy)
     return trial.finding(Cause.WRONG_CHAT_TEMPLATE, evidence)
 
 
-def template_present(patient: Patient) -> Finding | None:
+def template_present(examined: ExaminedFile) -> Finding | None:
     """A base model has no template and needs none, so only a model that can chat is at fault."""
-    if patient.rendered is not None:
+    if examined.rendered is not None:
         return None
-    patient.observe("chat", "no template: a base model")
-    sound = patient.sound_header
+    examined.observe("chat", "no template: a base model")
+    sound = examined.sound_header
     if sound and TEMPLATE not in sound.metadata:
         return None
-    trial = _best_trial(patient, spelt_out=patient.is_large)
-    if trial is None or not _ends_like_a_chat_model(patient, trial):
+    trial = _best_trial(examined, spelt_out=examined.is_large)
+    if trial is None or not _ends_like_a_chat_model(examined, trial):
         return None
-    patient.observe("chat", "no template")
+    examined.observe("chat", "no template")
     return trial.finding(
         Cause.NO_CHAT_TEMPLATE,
         f"The file has no {TEMPLATE}, yet it is a chat model: it answers in {trial.of.name}, and "
@@ -70,32 +70,34 @@ def template_present(patient: Patient) -> Finding | None:
     )
 
 
-def _ends_like_a_chat_model(patient: Patient, trial: Trial) -> bool:
+def _ends_like_a_chat_model(examined: ExaminedFile, trial: Trial) -> bool:
     """A large base model may answer in any format. It rarely knows how that one ends a turn."""
     if not trial.of.native:
         return trial.talk.on_subject >= 2 and trial.talk.ended >= _ALL - 1
-    closers = [token for token, text in patient.facts.ends.items() if text in trial.of.chat.closing]
+    closers = [
+        token for token, text in examined.facts.ends.items() if text in trial.of.chat.closing
+    ]
     return sum(reply.end_token in closers for reply in trial.talk.replies) >= 2
 
 
-def template_fits(patient: Patient) -> Finding | None:
-    chat = patient.chat
+def template_fits(examined: ExaminedFile) -> Finding | None:
+    chat = examined.chat
     if chat is None:
         return None
-    own = Talk(chat.questions, patient.replies)
+    own = Talk(chat.questions, examined.replies)
     markers = dict.fromkeys(MARKER.findall(chat.questions[0] + chat.closing))
-    unknown = [marker for marker in markers if marker not in patient.special]
-    opening = chat.questions[0].removeprefix(patient.facts.bos_text)
-    native = not unknown and any(is_tag(text) and text in opening for text in patient.special)
+    unknown = [marker for marker in markers if marker not in examined.special]
+    opening = chat.questions[0].removeprefix(examined.facts.bos_text)
+    native = not unknown and any(is_tag(text) and text in opening for text in examined.special)
     far_behind = own.real <= _ALL - _CLEAR_LEAD
     if not far_behind and (native or (own.real == _ALL and not unknown)):
         return None
-    trial = _best_trial(patient, spelt_out=far_behind, besides=chat.questions)
+    trial = _best_trial(examined, spelt_out=far_behind, besides=chat.questions)
     evidence = f"With the file's template, {own.summary()}: {own.worst()}."
     if unknown:
         evidence += f" It writes {some(unknown)}, for which the vocabulary has no token."
     if trial is None:
-        return _ends_its_turns(patient, own, evidence) if unknown else None
+        return _ends_its_turns(examined, own, evidence) if unknown else None
     lead = trial.talk.real - own.real
     made_for_it = trial.of.native and not native and trial.talk.on_subject >= 2
     finding = trial.finding(Cause.WRONG_CHAT_TEMPLATE, evidence)
@@ -109,10 +111,10 @@ def template_fits(patient: Patient) -> Finding | None:
     return None
 
 
-def _ends_its_turns(patient: Patient, own: Talk, evidence: str) -> Finding | None:
+def _ends_its_turns(examined: ExaminedFile, own: Talk, evidence: str) -> Finding | None:
     """A narrow fine-tune knows none of the answers. It still ends its turns in its own format."""
-    native = [form for form in FORMATS if form.is_native(patient.special)]
-    trials = _trials(patient, _from_reference(patient) + _from(patient, native))
+    native = [form for form in FORMATS if form.is_native(examined.special)]
+    trials = _trials(examined, _from_reference(examined) + _from(examined, native))
     best = max(trials, key=lambda trial: trial.talk.ended, default=None)
     if best is None or not own.ended < best.talk.ended == _ALL:
         return None
@@ -121,25 +123,25 @@ def _ends_its_turns(patient: Patient, own: Talk, evidence: str) -> Finding | Non
 
 
 def _best_trial(
-    patient: Patient, spelt_out: bool, besides: list[str] | None = None
+    examined: ExaminedFile, spelt_out: bool, besides: list[str] | None = None
 ) -> Trial | None:
     """The reference's template comes first, then formats made for this vocabulary, then others.
 
     A model often copes with a format that is not its own, so a later round is no rival to an
     earlier one that convinces.
     """
-    native = [form for form in FORMATS if form.is_native(patient.special)]
+    native = [form for form in FORMATS if form.is_native(examined.special)]
     others = [form for form in FORMATS if form.spelt_out and spelt_out and form not in native]
-    for candidates in (_from_reference(patient), _from(patient, native), _from(patient, others)):
-        trials = _trials(patient, [each for each in candidates if each.chat.questions != besides])
+    for candidates in (_from_reference(examined), _from(examined, native), _from(examined, others)):
+        trials = _trials(examined, [each for each in candidates if each.chat.questions != besides])
         if convincing := [trial for trial in trials if trial.talk.convinces]:
             return max(convincing, key=lambda t: (t.talk.real, t.talk.ended, t.talk.on_subject))
     return None
 
 
-def _trials(patient: Patient, candidates: list[Candidate]) -> list[Trial]:
+def _trials(examined: ExaminedFile, candidates: list[Candidate]) -> list[Trial]:
     prompts = [prompt for each in candidates for prompt in each.chat.questions]
-    replies = patient.ask(prompts) if prompts else None
+    replies = examined.ask(prompts) if prompts else None
     if not replies:
         return []
     return [
@@ -148,22 +150,22 @@ def _trials(patient: Patient, candidates: list[Candidate]) -> list[Trial]:
     ]
 
 
-def _from(patient: Patient, formats: list[Format]) -> list[Candidate]:
-    eos = patient.facts.eos_text
+def _from(examined: ExaminedFile, formats: list[Format]) -> list[Candidate]:
+    eos = examined.facts.eos_text
     return [
         Candidate(
             f"the {form.name} format",
             form.template(),
             Chat([form.prompt(text, eos) for text in QUESTIONS], [], form.closing(eos), None),
-            form.is_native(patient.special),
+            form.is_native(examined.special),
         )
         for form in formats
     ]
 
 
-def _from_reference(patient: Patient) -> list[Candidate]:
-    template = patient.sound_header.metadata.get(TEMPLATE) if patient.sound_header else None
-    chat = patient.render(template, patient.facts) if isinstance(template, str) else None
+def _from_reference(examined: ExaminedFile) -> list[Candidate]:
+    template = examined.sound_header.metadata.get(TEMPLATE) if examined.sound_header else None
+    chat = examined.render(template, examined.facts) if isinstance(template, str) else None
     if isinstance(template, str) and isinstance(chat, Chat):
         return [Candidate("the reference's template", template, chat, True)]
     return []

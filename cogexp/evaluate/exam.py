@@ -52,7 +52,9 @@ class Exam:
         measured, held = _read(self.replies(file, reference, label)), []
         if jobs := self.workload.held_jobs:
             held = _read(self._stored(file, jobs, None, False, f"{label} under a grammar")).replies
-        result = _figures(file.path, measured)
+        worse = self.workload.rejected_jobs
+        sums = [each for at, each in enumerate(measured.sums) if at not in worse]
+        result = _figures(file.path, replace(measured, sums=sums))
         result.level, result.method = file.level, file.method
         outcome = Outcome(result, self.workload.answered(measured, held))
         for line in outcome.lines:

@@ -71,11 +71,13 @@ def add_held_out(
         for index in members:
             example = split.examples[index]
             line = ExampleResult("", str(index), source=example.source)
-            job = Job(example.ids.tolist(), np.flatnonzero(example.trained).tolist())
+            job, *worse = (
+                Job(x.ids.tolist(), np.flatnonzero(x.trained).tolist()) for x in example.rows
+            )
             if samples:
                 samples -= 1
                 job = _with_continuation(job, line, tokenizer)
-            workload.add(line, job, _take_last_answered(questions, example))
+            workload.add(line, job, _take_last_answered(questions, example), *worse)
         for question in questions:
             workload.add(ExampleResult("", f"{members[0]}.{question.case.id}"), question=question)
 

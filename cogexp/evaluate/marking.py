@@ -8,7 +8,7 @@ from cogexp import console
 from cogexp.evaluate.estimates import score_of
 from cogexp.evaluate.scorers import Mark, Scorer
 from cogexp.evaluate.workload import Answered
-from cogexp.metrics import GRAMMAR, METRICS
+from cogexp.metrics import GRAMMAR, METRICS, PREFERENCE
 from cogexp.results import ExampleResult, Score
 
 _ALSO_UNDER_A_GRAMMAR = ("label_valid", "json_valid")
@@ -57,10 +57,10 @@ def scores_of(lines: Sequence[ExampleResult], scorers: Sequence[Scorer]) -> dict
     for line in lines:
         for name, value in line.scores.items():
             values[name].append(value)
-    ours = {name for scorer in scorers for name in scorer.metrics}
+    ours = {PREFERENCE, *(name for scorer in scorers for name in scorer.metrics)}
     others = [name for name in values if name.removesuffix(GRAMMAR) not in ours]
     order = [name for scorer in scorers for name in scorer.metrics or others]
-    names = [name for name in dict.fromkeys([*order, *values]) if name in values]
+    names = [name for name in dict.fromkeys([PREFERENCE, *order, *values]) if name in values]
     return {name: score_of(values[name], is_share=name in ours & METRICS.keys()) for name in names}
 
 

@@ -30,6 +30,7 @@ _SEQUENCES = 32
 _BATCH = 128  # in a larger one, attention wades through more of other sequences' tokens
 _SPARE_CONTEXT = 4096  # beyond the longest job, for the others that run beside it
 _TIMED_PROMPT, _TIMED_REPLY = 128, 24
+_TIMED_REPLIES, _TIMED_SECONDS = 64, 3
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,25 @@ def _time(work: Work) -> Speed:
         memory = psutil.Process().memory_info().rss - before
     threads = work.runtime.threads or default_threads()
     return Speed(prompt / (middle - start), len(reply) / (end - middle), memory / 1e9, threads)
+
+
+def time_replies(path: Path, runtime: Runtime, jobs: Sequence[Job]) -> float:
+    spread = jobs[:: max(len(jobs) // _TIMED_REPLIES, 1)]
+    runtime = replace(batched_runtime(runtime, spread), sequences=1)
+    return run_in_child(_time_replies, path, runtime, spread, doing="timing replies")
+
+
+def _time_replies(path: Path, runtime: Runtime, jobs: Sequence[Job]) -> float:
+    from cogexp.llama.generation import run_jobs
+    from cogexp.llama.model import Model
+
+    times: list[float] = []  # from the first reply on, which also reads the shared prompt
+    with Model(path, runtime) as model:
+        for _ in run_jobs(model, [jobs[0], *jobs], Sampling()):
+            times.append(time.perf_counter())
+            if times[-1] - times[0] > _TIMED_SECONDS:
+                break
+    return (len(times) - 1) / (times[-1] - times[0])
 
 
 def _predictions(work: Work, vocabulary: int, name: str) -> closing[Predictions]:

@@ -39,9 +39,20 @@ class Said:
     trouble: str | None = None  # why the model could not be asked
 
 
-def reply_to_all(path: Path, chats: Sequence[Record], how: Replying, title: str) -> list[Said]:
+def asking(record: Record) -> Record:
+    """A row that has its answer is asked without it."""
+    messages = record["messages"]
+    while len(messages) > 1 and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    return record | {"messages": messages}
+
+
+def reply_to_all(
+    path: Path, chats: Sequence[Record], how: Replying, title: str | None
+) -> list[Said]:
+    """Without a `title` it shows no progress."""
     said: list[Said] = []
-    with console.progress(title, len(chats), "reply") as bar:
+    with console.progress(title or "", len(chats), "reply", hidden=not title) as bar:
 
         def take(batch: list[Said]) -> None:
             said.extend(batch)

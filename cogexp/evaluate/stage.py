@@ -21,7 +21,7 @@ from cogexp.evaluate.cases import Case
 from cogexp.evaluate.exam import Exam, Outcome
 from cogexp.evaluate.held_out import MOST_EXAMPLES, add_held_out, sample_of
 from cogexp.evaluate.marking import baseline
-from cogexp.evaluate.measure import TEXT_CONTEXT, trained_context
+from cogexp.evaluate.measure import TEXT_CONTEXT, time_replies, trained_context
 from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking, Question, pose
 from cogexp.evaluate.scorers import Scorer, load_scorers
 from cogexp.evaluate.task import Task, task_of
@@ -30,7 +30,7 @@ from cogexp.evaluate.tool_calls.suites import features_of, load_suite
 from cogexp.evaluate.workload import Workload
 from cogexp.llama.files import GgufFile
 from cogexp.llama.runtime import Runtime
-from cogexp.metrics import GRAMMAR, PER_TOKEN
+from cogexp.metrics import GRAMMAR, PER_TOKEN, PREFERENCE
 from cogexp.results import (
     ExampleResult,
     QuantResult,
@@ -115,6 +115,7 @@ class Examiner:
         if not known and not all(scorer.metrics for scorer in self.scorers):
             return
         free = [metric for scorer in self.scorers for metric in scorer.metrics]
+        free += [PREFERENCE for x in self._papers["eval"].split.examples[:1] if x.rejected]
         held = [
             scorer.metrics[0] + GRAMMAR
             for scorer in self.scorers
@@ -123,24 +124,40 @@ class Examiner:
         check_choice("pick.metric", name, ["auto", *PER_TOKEN, *free, *held, *known])
 
     def score(
-        self, file: GgufFile, reference: GgufFile, label: str | None = None
+        self, file: GgufFile, reference: GgufFile, label: str | None = None, unseen: bool = True
     ) -> tuple[QuantResult, list[ExampleResult]]:
         """Score a file, and compare its predictions with those of `reference`, which may be itself.
 
         `label` names a file that does not ship, where its level would not tell it from another.
+        `unseen` takes in the test and general data.
         """
-        outcomes = {
-            name: paper.take(file, reference, label) for name, paper in self._papers.items()
-        }
-        result = outcomes["eval"].result
-        for name, outcome in outcomes.items():
-            self.scorer_error = self.scorer_error or outcome.scorer_error
-            if name != "eval":
-                setattr(result, name, outcome.result.quality())
-            for line in outcome.lines:
-                line.split = name
-        self._summarize(outcomes["eval"])
-        return result, [line for outcome in outcomes.values() for line in outcome.lines]
+        outcome = self._take("eval", file, reference, label)
+        self._summarize(outcome)
+        others = self.score_unseen(file, reference, label, outcome.result) if unseen else []
+        return outcome.result, outcome.lines + others
+
+    def score_unseen(
+        self, file: GgufFile, reference: GgufFile, label: str | None, result: QuantResult
+    ) -> list[ExampleResult]:
+        lines = []
+        for name in list(self._papers)[1:]:
+            outcome = self._take(name, file, reference, label)
+            setattr(result, name, outcome.result.quality())
+            lines += outcome.lines
+        return lines
+
+    def replies_per_s(self, file: GgufFile) -> float | None:
+        """One at a time, as an app asks. The file must have been scored."""
+        jobs = [job for x in self._papers["eval"].questions if (job := x.job())]
+        runtime = Runtime(self.cfg.threads, gpu_layers=self.cfg.gpu_layers)
+        return time_replies(file.path, runtime, jobs) if jobs else None
+
+    def _take(self, name: str, file: GgufFile, reference: GgufFile, label: str | None) -> Outcome:
+        outcome = self._papers[name].take(file, reference, label)
+        self.scorer_error = self.scorer_error or outcome.scorer_error
+        for line in outcome.lines:
+            line.split = name
+        return outcome
 
     def _summarize(self, outcome: Outcome) -> None:
         summary = self.summary

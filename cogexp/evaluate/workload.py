@@ -9,6 +9,7 @@ from cogexp.evaluate.measure import Measured
 from cogexp.evaluate.questions import Question
 from cogexp.evaluate.scorers import Attempt
 from cogexp.llama.jobs import Job, Reply
+from cogexp.metrics import PREFERENCE
 from cogexp.results import ExampleResult
 
 
@@ -18,6 +19,7 @@ class _Item:
     question: Question | None
     job: int | None  # its place in `jobs`
     held: int | None  # and in `held_jobs`
+    rejected: int | None  # the place in `jobs` of a worse answer to the same prompt
 
 
 @dataclass
@@ -38,7 +40,11 @@ class Workload:
         return [item.question for item in self._items if item.question]
 
     def add(
-        self, line: ExampleResult, scoring: Job | None = None, question: Question | None = None
+        self,
+        line: ExampleResult,
+        scoring: Job | None = None,
+        question: Question | None = None,
+        rejected: Job | None = None,
     ) -> None:
         """With both, the question's prompt must start the scored tokens, and they share a pass."""
         job = question.job() if question else None
@@ -46,7 +52,11 @@ class Workload:
             job = replace(job, ids=scoring.ids, scored=scoring.scored)
         held = question.job(held=True) if question else None
         places = _append(self.jobs, job or scoring), _append(self.held_jobs, held)
-        self._items.append(_Item(line, question, *places))
+        self._items.append(_Item(line, question, *places, _append(self.jobs, rejected)))
+
+    @property
+    def rejected_jobs(self) -> set[int]:
+        return {item.rejected for item in self._items if item.rejected is not None}
 
     def answered(self, measured: Measured, held: Sequence[Reply]) -> list[Answered]:
         found = []
@@ -60,6 +70,9 @@ class Workload:
                 line.loss, line.kld, line.top1_agreement = map(
                     _mean, (sums.loss, sums.kld, sums.agreement)
                 )
+                if item.rejected is not None:
+                    worse = measured.sums[item.rejected].loss
+                    line.scores[PREFERENCE] = float(sums.loss.total < worse.total)
             found.append(Answered(line))
             if question:
                 line.source = line.source or question.case.source

@@ -14,14 +14,14 @@ from cogexp.launch.naming import LAUNCH_VARIABLE
 from cogexp.results import CARD_FILE, is_card
 
 EARLIER = ".earlier"
-_MADE = ("model", "adapter", "gguf", "checkpoints", "samples")
+_MADE = ("model", "full_model", "adapter", "gguf", "checkpoints", "samples")
 _RECORDS = (
     *(".hydra", "result.json", "metrics.jsonl", "examples.jsonl", "traceback.txt"),
     *("report.html", "results.csv", "examples.csv", "comparison.json", "multirun.yaml"),
 )
 # The keys that name something to be read.
 INPUT_KEYS = (
-    *("model.name", "model.tokenizer", "trainer.resume_from", "store"),
+    *("model.name", "model.tokenizer", "objective.teacher", "trainer.resume_from", "store"),
     *("data.path", "data.eval_path", "data.test_path", "data.tools"),
     *("gguf_eval.text", "gguf_eval.tools", "gguf_eval.calibration"),
     *("gguf_eval.judge", "gguf_eval.general"),
@@ -83,7 +83,7 @@ def _refuse_overlap(folder: Path, parts: list[Path], inputs: Inputs) -> None:
         path = Path(str(value)).expanduser()
         if not value or not os.path.exists(path):  # noqa: PTH110 (a pattern may be too long a name)
             continue
-        is_the_run = key.startswith("model.") and path.resolve() == folder.resolve()
+        is_the_run = key.startswith(("model.", "objective.")) and path.resolve() == folder.resolve()
         if is_the_run or any(_is_within(path, part) for part in parts):
             raise ConfigError(
                 f"{key}={value} would be overwritten by this run's own files in {folder}. "

@@ -18,8 +18,8 @@ from cogexp.config.experiment import Config, parse
 from cogexp.errors import CogexpError, ConfigError, disk_trouble, first_line
 from cogexp.files import write_text
 from cogexp.launch.folders import clear_run, inputs_of
-from cogexp.launch.hint import tuning_hint
 from cogexp.launch.naming import LAUNCH_VARIABLE, job_name, sweep_name
+from cogexp.launch.next_command import tuning_hint
 from cogexp.launch.sweep import Refusal
 from cogexp.libraries import quieten
 from cogexp.loggers import check_logger, open_logger
@@ -80,10 +80,10 @@ def _run(
 ) -> None:
     # Imported here, so that a config error does not wait for torch.
     from cogexp.pipeline import Pipeline
-    from cogexp.report.dashboard import log_run
-    from cogexp.report.hub import check_hub, push_run
+    from cogexp.report.pages.terminal import levels_table, training_text
+    from cogexp.report.publishing.dashboard import log_run
+    from cogexp.report.publishing.hub import check_hub, push_run
     from cogexp.report.summary import write_run_report
-    from cogexp.report.terminal import levels_table, training_text
 
     check_logger(cfg.logger)
     # Each job of a sweep would overwrite the one before.
@@ -132,7 +132,7 @@ def _assist(cfg: Config, folder: Path) -> None:
     from cogexp.training.stage import assist
 
     with _store(cfg) as store:
-        assist(cfg, *read_inputs(cfg, store), folder)
+        assist(read_inputs(cfg, store), folder)
 
 
 def _store(cfg: Config) -> Store:

@@ -28,7 +28,7 @@ class Sweep:
 
     def finish(self) -> None:
         """Print the summary. Raises if any job did not finish well."""
-        from cogexp.report.runs import in_counting_order
+        from cogexp.report.ranking.runs import in_counting_order
         from cogexp.report.summary import summarize
 
         jobs = jobs_of(self.folder, self.config.hydra.job.env_set[LAUNCH_VARIABLE])

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from cogexp.errors import LlamaError
 from cogexp.llama.failures import DecodeError
+from cogexp.llama.header import read_shards
 from cogexp.llama.library import lib, new_error
+from cogexp.llama.offload import free_gpu_bytes, layers_that_fit
 from cogexp.llama.runtime import Runtime, default_threads
 from cogexp.llama.vocabulary import Overrides, Vocabulary
 
@@ -36,7 +38,11 @@ class Model(Vocabulary):
         adjust: Callable[[Any], None] | None = None,
     ) -> None:
         """`adjust` may change the llama_context_params, as for an evaluation callback."""
-        self.runtime = runtime or Runtime()
+        self.runtime = runtime = runtime or Runtime()
+        self._gpu_layers = 0 if runtime.gpu_layers == "auto" else int(runtime.gpu_layers)
+        if runtime.gpu_layers == "auto" and (free := free_gpu_bytes()):
+            shards = read_shards(path)
+            self._gpu_layers = layers_that_fit(shards, runtime.context, runtime.batch, free)
         super().__init__(path, overrides)
         params = self._context_params()
         if adjust:
@@ -57,8 +63,7 @@ class Model(Vocabulary):
 
     def _load_params(self) -> Any:
         params = lib.llama_model_default_params()
-        layers = self.runtime.gpu_layers
-        params.n_gpu_layers = -1 if layers == "auto" else int(layers)
+        params.n_gpu_layers = self._gpu_layers
         return params
 
     def _context_params(self) -> Any:
@@ -69,6 +74,8 @@ class Model(Vocabulary):
         # One more sequence holds the prefix that the others share, in one cache for them all.
         params.n_seq_max = runtime.sequences + 1
         params.kv_unified = True
+        if runtime.gpu_layers == 0:  # or large products would still be sent to a GPU
+            params.op_offload = params.offload_kqv = False
         params.n_threads = params.n_threads_batch = runtime.threads or default_threads()
         if runtime.flash_attention is not None:
             params.flash_attn_type = int(runtime.flash_attention)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from cogexp.errors import LlamaError
+from cogexp.llama.header import TENSOR_TYPES
 from cogexp.llama.runtime import default_threads
 
 # By tensor name, the mean square of each of the tensor's inputs.
@@ -45,7 +45,7 @@ def _type_array(lib: Any, types: Mapping[str, str]) -> Any:
     array = (lib.llama_model_tensor_override * (len(types) + 1))()  # a null pattern ends it
     for item, (name, kind) in zip(array, types.items(), strict=False):
         item.pattern = f"^{re.escape(name)}$".encode()
-        item.type = GGMLQuantizationType[kind]
+        item.type = next(id for id, (own, *_) in TENSOR_TYPES.items() if own == kind)
     return array
 
 

@@ -15,7 +15,7 @@ class Runtime:
     context: int = 2048  # tokens in the cache, over all sequences
     batch: int = 512  # tokens in one call of llama_decode
     sequences: int = 1  # decoded side by side
-    gpu_layers: int | str = "auto"  # "auto" offloads all, where llama.cpp was built for a GPU
+    gpu_layers: int | str = "auto"  # "auto" offloads as many as fit
     flash_attention: bool | None = None  # None leaves it to llama.cpp
 
 

@@ -4,8 +4,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
 from cogexp import console
 from cogexp.errors import ModelError, first_line
 from cogexp.models.lora import merge_adapter
@@ -34,7 +32,9 @@ def with_adapter_merged(source: ModelSource, store: Store) -> ModelSource:
             if "embed" in name and "lora" not in name and len(weight) > rows:  # tokens were added
                 model.resize_token_embeddings(len(weight))
         tokenizer = load_tokenizer(source.tokenizer_folder)
-        save_model(merge_adapter(model, source.folder), tokenizer, folder / "model")
+        with TemporaryDirectory(dir=folder) as scratch:
+            merged = merge_adapter(model, source.folder, Path(scratch))
+            save_model(merged, tokenizer, folder / "model")
 
     entry = store.get("merged", {"version": VERSION, "files": source.key}, make, "the merged model")
     return ModelSource(entry.path / "model", entry.key)
@@ -42,14 +42,15 @@ def with_adapter_merged(source: ModelSource, store: Store) -> ModelSource:
 
 def _load_alone(folder: Path) -> Any:
     """transformers would add an adapter that lies beside the weights."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     with TemporaryDirectory(prefix="cogexp-") as bare:
         for path in folder.iterdir():
             if not path.name.startswith("adapter_"):
                 Path(bare, path.name).symlink_to(path)
         try:
-            return AutoModelForCausalLM.from_pretrained(bare, dtype=torch.float32)
+            config = AutoConfig.from_pretrained(bare, dtype=None)  # the weights know their own
+            return AutoModelForCausalLM.from_pretrained(bare, config=config, dtype="auto")
         except (OSError, ValueError, RuntimeError) as error:
             raise ModelError(
                 f"{folder}, the base of an adapter, does not load: {first_line(error)}"

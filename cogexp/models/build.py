@@ -74,15 +74,22 @@ class Blueprint:
         config = self.transformers_config()
         return config and getattr(config.get_text_config(), "max_position_embeddings", None)
 
-    def build(self, dtype: torch.dtype = torch.float32, quantized_on: Any = None) -> nn.Module:
-        """`quantized_on` is the device that takes the weights in 4 bits, for QLoRA."""
+    def build(
+        self, dtype: torch.dtype | None = torch.float32, quantized_on: Any = None
+    ) -> nn.Module:
+        """`quantized_on` is the device that takes the weights in 4 bits, for QLoRA.
+
+        Without a `dtype`, the weights stay as they are stored, in their mapped file.
+        """
         from transformers import AutoModelForCausalLM
 
         torch.manual_seed(self.seed)
         if self.cfg._target_:
             return self._own_module(self.cfg._target_)
         if self.source is None:
-            return AutoModelForCausalLM.from_config(self.transformers_config(), dtype=dtype)
+            return AutoModelForCausalLM.from_config(
+                self.transformers_config(), dtype=dtype or torch.float32
+            )
         model = self._load(self.source.folder, dtype, quantized_on)
         rows = model.get_input_embeddings().num_embeddings
         if self.cfg.resize_embeddings and len(self.tokenizer) > rows:
@@ -108,11 +115,12 @@ class Blueprint:
             )
         return model
 
-    def _load(self, folder: Path, dtype: torch.dtype, quantized_on: Any) -> Any:
+    def _load(self, folder: Path, dtype: torch.dtype | None, quantized_on: Any) -> Any:
         from safetensors import SafetensorError
         from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-        options: dict[str, Any] = {"config": self.transformers_config(), "dtype": dtype}
+        options: dict[str, Any] = {"config": self.transformers_config(), "dtype": dtype or "auto"}
+        options["config"].dtype = dtype  # it may misstate that of the weights
         if quantized_on is not None:
             import_extra("bitsandbytes", "qlora", "model.load_in_4bit")
             options["device_map"] = {"": quantized_on}

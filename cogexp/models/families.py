@@ -76,6 +76,9 @@ class Family:
     multipliers: Callable[[Any], Multipliers] = lambda config: Multipliers()
     covers: Callable[[Any], bool] = lambda config: True  # where a model type has other kinds too
     llama_like: bool = True  # its norms are weight * x / rms(x), and its MLP is silu(gate) * up
+    # (hidden width, MLP width) -> the config's keys that state the latter, or follow from them
+    sizes: Callable[[int, int], dict[str, Any]] = lambda hidden, mlp: {"intermediate_size": mlp}
+    own_head_width: bool = False  # the heads need not add up to the hidden width
     tried: str = ""  # the real weights that have been through cogexp
 
     def gguf_names(self, path: str, config: Any) -> tuple[str, ...]:
@@ -144,6 +147,7 @@ _LLAMA = Family(
     _SILU,
     forms.adapt_llama,
     _rope_tensors,
+    own_head_width=True,
     tried="SmolLM2-135M and 360M",
 )
 _GRANITE = Family(
@@ -163,7 +167,11 @@ FAMILIES = {
     "mistral": replace(_LLAMA, title="Mistral", tried=""),
     "qwen2": Family("Qwen 2 and 2.5", MODEL_ARCH.QWEN2, forms.describe_qwen2, _SILU),
     "qwen3": Family(
-        "Qwen 3", MODEL_ARCH.QWEN3, forms.describe_qwen3, _SILU | {"attention_bias": (False,)}
+        "Qwen 3",
+        MODEL_ARCH.QWEN3,
+        forms.describe_qwen3,
+        _SILU | {"attention_bias": (False,)},
+        own_head_width=True,
     ),
     "gemma3_text": Family(
         "Gemma 3 270M and 1B",
@@ -177,6 +185,7 @@ FAMILIES = {
         },
         forms.adapt_gemma3,
         multipliers=lambda config: Multipliers(embedding=config.hidden_size**0.5),
+        own_head_width=True,
         llama_like=False,
     ),
     "gpt2": Family(
@@ -190,6 +199,7 @@ FAMILIES = {
             "add_cross_attention": (False,),
         },
         forms.adapt_gpt2,
+        sizes=lambda hidden, mlp: {"n_inner": mlp},
         llama_like=False,
         tried="GPT-2",
     ),
@@ -202,6 +212,13 @@ FAMILIES = {
             "shared_mlp.output_linear": ("ffn_down",),
         },
         covers=_is_dense_granite,
+        # transformers checks the sizes of the Mamba layers even where there are none.
+        sizes=lambda hidden, mlp: {
+            "shared_intermediate_size": mlp,
+            "mamba_expand": 1,
+            "mamba_n_heads": 1,
+            "mamba_d_head": hidden,
+        },
         tried="granite-4.0-350m",
     ),
     "lfm2": Family(
@@ -210,6 +227,7 @@ FAMILIES = {
         forms.describe_lfm2,
         {"conv_bias": (False,)},
         forms.adapt_lfm2,
+        sizes=lambda hidden, mlp: {"intermediate_size": mlp, "block_auto_adjust_ff_dim": False},
     ),
     "smollm3": Family(
         "SmolLM3",

@@ -70,11 +70,24 @@ def untrained_tokens(model: Any, tokens: Collection[int]) -> list[int]:
     return sorted(found)
 
 
-def merge_adapter(base: Any, adapter: Path) -> Any:
-    """`base` with the adapter added in. Give it in fp32, or small updates are rounded away."""
+def _widen(model: Any, scratch: Path) -> None:
+    """To fp32 a tensor at a time, each in a mapped file that the system can take out of memory."""
+    for number, weight in enumerate(model.parameters()):
+        path = str(scratch / str(number))
+        mapped = torch.from_file(path, shared=True, size=weight.numel(), dtype=torch.float32)
+        weight.data = mapped.view(weight.shape).copy_(weight.data)
+    model.config.dtype = torch.float32
+
+
+def merge_adapter(base: Any, adapter: Path, scratch: Path) -> Any:
+    """`base` with the adapter added in, in fp32, since 16 bits would round small updates away.
+
+    Its weights lie in the folder `scratch`, which must last until the model is saved.
+    """
     from peft import PeftModel
 
     ids = list(range(2, 18))
+    _widen(base, scratch)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about tied weights, which are seen to below

@@ -84,7 +84,7 @@ def estimate_needs(
 
     saves = steps // cfg.save_steps if cfg.save_steps else 0
     checkpoints = min(saves, cfg.keep_checkpoints + 2)  # with the best, and one being written
-    # The model in fp32, then about as much again for the GGUF files.
+    # The model in fp32, then about as much again for merging an adapter, or for the GGUF files.
     outputs = 2 * 4 * sum(weight.numel() for weight in model.parameters())
     disk = checkpoints * (trained + states) + outputs
     return Needs((weights + trained + states) / shards, activations, disk)

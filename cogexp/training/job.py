@@ -1,8 +1,10 @@
 """One training as the config describes it, from the untrained model to the saved one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -11,11 +13,9 @@ from cogexp import console
 from cogexp.compute.device import Hardware
 from cogexp.compute.heap import release_memory
 from cogexp.config import targets
-from cogexp.config.experiment import Config
-from cogexp.data.examples import Data, sample_indices
+from cogexp.data.examples import Example, sample_indices
 from cogexp.errors import ConfigError
 from cogexp.loggers import Logger
-from cogexp.models.build import Blueprint
 from cogexp.models.logits import Witness
 from cogexp.models.lora import add_adapter, merge_adapter, untrained_tokens
 from cogexp.models.parts import count_parameters, is_stateful, trainable
@@ -25,10 +25,11 @@ from cogexp.training import guards, processes
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.callbacks import recording
 from cogexp.training.callbacks.cognitive import CognitiveStateCallback
-from cogexp.training.callbacks.foreign import ForeignCallback
 from cogexp.training.callbacks.held_out import EarlyStopping, HeldOutLoss
 from cogexp.training.callbacks.samples import Samples
+from cogexp.training.callbacks.transformers_hooks import TransformersCallback
 from cogexp.training.checkpoints import Checkpoints, read_state
+from cogexp.training.inputs import Inputs, TrainingSet
 from cogexp.training.loop import Callback
 from cogexp.training.setup import Plan, run, summarize
 
@@ -39,17 +40,23 @@ _EXAMPLES_SEARCHED = 1000
 
 @dataclass
 class TrainingJob:
-    cfg: Config
-    blueprint: Blueprint
-    data: Data
+    inputs: Inputs
     hardware: Hardware
     work: Path  # checkpoints and samples; it outlives a crash
     run: Path  # takes metrics.jsonl as it happens
     logger: Logger
 
+    def __post_init__(self) -> None:
+        self.cfg, self.blueprint, self.data = (
+            self.inputs.cfg,
+            self.inputs.blueprint,
+            self.inputs.data,
+        )
+
     def train(self, output: Path | None) -> TrainResult:
         """Every process calls this. The first one is given the folder to save into."""
-        plan = self._plan(self._model())
+        training_set = self.inputs.training_set(self.hardware)
+        plan = self._plan(self._model(), training_set)
         state = plan.checkpoints.newest_state()
         if state is None and self.cfg.trainer.resume_from:
             state = read_state(Path(self.cfg.trainer.resume_from).expanduser())
@@ -68,8 +75,11 @@ class TrainingJob:
             save_model(model, None, output / "adapter")
             del model
             release_memory()
-            model = merge_adapter(self.blueprint.build(), output / "adapter")
-        if output is not None:
+            with TemporaryDirectory(dir=output) as scratch:
+                base = self.blueprint.build(dtype=None)
+                merged = merge_adapter(base, output / "adapter", Path(scratch))
+                save_model(merged, self.blueprint.tokenizer, output / "model")
+        elif output is not None:
             save_model(model, self.blueprint.tokenizer, output / "model")
         return result
 
@@ -103,12 +113,12 @@ class TrainingJob:
             return "nf4"
         return precision if cfg.lora_rank and precision != "fp32" else ""
 
-    def _plan(self, model: Any) -> Plan:
+    def _plan(self, model: Any, training_set: TrainingSet) -> Plan:
         cfg, train, hardware = self.cfg, self.data.train, self.hardware
         longest = max(train.max_tokens, self.data.eval.max_tokens)
         guards.check_fits_model(model, max(train.max_id, self.data.eval.max_id), longest)
         seed = cfg.seed if cfg.data.shuffle else None
-        batches = ShuffledBatches(train.examples, cfg.trainer.global_batch_size, seed)
+        batches = ShuffledBatches(training_set.train, cfg.trainer.global_batch_size, seed)
         steps = cfg.trainer.max_steps or math.ceil(cfg.trainer.epochs * batches.steps_per_epoch)
         trained = sum(weight.numel() for weight in trainable(model).values())
         console.say(
@@ -127,7 +137,7 @@ class TrainingJob:
         )
         guards.check_needs(needs, hardware, self.work)
         checkpoints = Checkpoints(self.work / "checkpoints", cfg.trainer.keep_checkpoints)
-        callbacks = self._callbacks(model)
+        callbacks = self._callbacks(model, training_set.held_out)
         return Plan(
             model,
             batches,
@@ -139,14 +149,14 @@ class TrainingJob:
             callbacks,
             cfg.seed,
             longest,
+            loss=training_set.loss,
         )
 
-    def _callbacks(self, model: Any) -> list[Callback]:
-        cfg, tokenizer, held_out = self.cfg.callbacks, self.blueprint.tokenizer, self.data.eval
+    def _callbacks(self, model: Any, sample: Sequence[Example]) -> list[Callback]:
+        cfg, tokenizer = self.cfg.callbacks, self.blueprint.tokenizer
         chosen: list[Callback] = []
-        sample = held_out.sample(self.cfg.trainer.eval_examples)
         if sample:
-            chosen.append(HeldOutLoss([held_out.examples[at] for at in sample], cfg.eval.every))
+            chosen.append(HeldOutLoss(sample, cfg.eval.every))
         if cfg.early_stopping.patience:
             if not sample:
                 raise ConfigError("Early stopping needs held-out examples. Set data.eval_path.")
@@ -167,7 +177,7 @@ class TrainingJob:
             arguments = {key: value for key, value in own.items() if key != targets.TARGET}
             built = targets.build(f"callbacks.{name}", own[targets.TARGET], arguments)
             native = isinstance(built, Callback)
-            chosen.append(built if native else ForeignCallback(built, settings, tokenizer))
+            chosen.append(built if native else TransformersCallback(built, settings, tokenizer))
         if cfg.epoch_loss:
             chosen.append(recording.EpochLoss())
         if processes.rank() == 0:

@@ -53,6 +53,10 @@ class Plan:
 def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
     """Train to the end, from a checkpoint's `state` if there is one."""
     cfg, hardware, first = plan.cfg, plan.hardware, next(plan.batches.from_step(0))
+    if not plan.loss.allows_dropout:
+        for module in plan.model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
     objective = prepare_objective(
         plan.model, cfg, hardware, first, plan.longest, plan.stateful_rows
     )

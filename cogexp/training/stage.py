@@ -24,6 +24,7 @@ from cogexp.training import guards, processes
 from cogexp.training.callbacks.recording import log_checkpoints, record
 from cogexp.training.callbacks.samples import log_samples
 from cogexp.training.checkpoints import Checkpoints
+from cogexp.training.inputs import Inputs
 from cogexp.training.job import WITNESS_FILE, TrainingJob
 
 VERSION = 2
@@ -51,17 +52,15 @@ def untrained(blueprint: Blueprint, store: Store) -> SavedModel:
 
 
 def train(
-    cfg: Config,
-    blueprint: Blueprint,
-    data: Data,
-    store: Store,
+    given: Inputs,
     run: Path,
     logger: Logger,
     before: Callable[[], None],
 ) -> tuple[SavedModel, TrainResult]:
     """Train, or reuse a training, and put its outputs in `run`. `before` precedes a new one."""
+    cfg, blueprint, store = given.cfg, given.blueprint, given.store
     hardware = _hardware(cfg)
-    inputs = _inputs(cfg, blueprint, data, hardware)
+    inputs = _inputs(cfg, blueprint, given.data, hardware) | given.objective_key()
 
     def make(folder: Path) -> None:
         before()
@@ -70,7 +69,7 @@ def train(
         if cfg.trainer.max_steps == 0:
             result = _copy_untrained(blueprint, store, folder / "model")
         else:
-            result = _train(TrainingJob(cfg, blueprint, data, hardware, work, run, logger), folder)
+            result = _train(TrainingJob(given, hardware, work, run, logger), folder)
             share(run / METRICS_FILE, folder / METRICS_FILE)
         for kept in (*work.glob("checkpoints/step-*"), *work.glob("samples")):
             share(kept, folder / kept.relative_to(work))
@@ -96,24 +95,25 @@ def train(
     return SavedModel(entry.path / "model", entry.key, witness), result
 
 
-def assist(cfg: Config, blueprint: Blueprint, data: Data, run: Path) -> None:
+def assist(given: Inputs, run: Path) -> None:
     """What the other processes do under torchrun: train, if the first one has to."""
-    hardware = _hardware(cfg)
+    hardware = _hardware(given.cfg)
     work: Path | None = processes.from_first(None)
-    if work is not None and cfg.trainer.max_steps != 0:
-        _train(TrainingJob(cfg, blueprint, data, hardware, work, run, Logger()), None)
+    if work is not None and given.cfg.trainer.max_steps != 0:
+        _train(TrainingJob(given, hardware, work, run, Logger()), None)
 
 
 def _hardware(cfg: Config) -> Hardware:
+    hardware = choose_hardware(cfg.trainer.device, cfg.precision.name)
     if processes.count() > 1 and cfg.trainer.strategy == "fsdp":
         for key, used in {
             "callbacks.samples.prompts": cfg.callbacks.samples.prompts,
             "model.load_in_4bit": cfg.model.load_in_4bit,
-            "precision=fp16": cfg.precision.name == "fp16",
+            "fp16 precision": hardware.precision == "fp16",
         }.items():
             if used:
                 raise ConfigError(f"{key} does not work with FSDP. Use trainer.strategy=ddp.")
-    return choose_hardware(cfg.trainer.device, cfg.precision.name)
+    return hardware
 
 
 def _train(job: TrainingJob, output: Path | None) -> TrainResult:

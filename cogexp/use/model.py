@@ -8,8 +8,8 @@ from cogexp.config.pick import PickConfig
 from cogexp.errors import ConfigError
 from cogexp.llama.header import shard_paths
 from cogexp.llama.metadata import check_metadata
-from cogexp.report.comparison import compare
-from cogexp.report.runs import agreed
+from cogexp.report.ranking.comparison import compare
+from cogexp.report.ranking.runs import agreed
 from cogexp.report.summary import runs_in
 
 

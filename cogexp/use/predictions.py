@@ -12,14 +12,13 @@ from filelock import FileLock, Timeout
 from cogexp import console
 from cogexp.config.data import DataConfig
 from cogexp.csv_files import write_csv
-from cogexp.data.examples import Record
 from cogexp.data.reading import Item, ReadCounts, Tally, read_items
 from cogexp.data.rows import whole_request
 from cogexp.data.sources import find_sources
 from cogexp.data.summary import counted
 from cogexp.data.values import as_text, json_text
 from cogexp.errors import ConfigError
-from cogexp.evaluate.replying import Replying, Said, report_replies
+from cogexp.evaluate.replying import Replying, Said, asking, report_replies
 from cogexp.files import replacing
 from cogexp.llama.child import run_in_child
 from cogexp.store import content_hash, fingerprint
@@ -139,12 +138,4 @@ def check_output(out: Path, *inputs: str | Path) -> None:
 
 
 def _reply(model: Path, rows: Rows, how: Replying, done: int) -> None:
-    report_replies(model, (_asking(item.record) for item in islice(rows.items(), done, None)), how)
-
-
-def _asking(record: Record) -> Record:
-    """A row that has its answer is asked without it."""
-    messages = record["messages"]
-    while len(messages) > 1 and messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
-    return record | {"messages": messages}
+    report_replies(model, (asking(item.record) for item in islice(rows.items(), done, None)), how)

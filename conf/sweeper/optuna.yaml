@@ -1,5 +1,5 @@
 # @package _global_
-# Search the learning rate for the lowest held-out loss of the last file in gguf_eval.quant.
+# Search the learning rate for the best pick.metric of the last file in gguf_eval.quant.
 defaults:
   - override /hydra/sweeper: optuna
 hydra:

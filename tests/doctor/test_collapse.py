@@ -1,12 +1,13 @@
 import pytest
 
 from cogexp.doctor.examine import collapsed, explain_collapse
-from cogexp.results import QuantResult
+from cogexp.results import QuantResult, Score
 from tests.doctor.faults import quantized
 
 
 def result(level="Q2_K", loss=0.1, accuracy=0.95, **others):
-    return QuantResult(level=level, eval_loss=loss, tool_accuracy=accuracy, **others)
+    scores = {} if accuracy is None else {"tool_accuracy": Score(accuracy, 0, 1, 100)}
+    return QuantResult(level=level, eval_loss=loss, scores=scores, **others)
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,6 @@ def test_a_collapse_is_explained_from_the_runs_own_scores(talker, broken):
     ]
     [finding] = explain_collapse(broken, talker, quants[-1], quants)
     assert finding["cause"] == "quantization_damage"
-    assert "10% of its calls are right (F16: 95%)" in finding["evidence"]
+    assert "its tool accuracy is 10% (F16: 95%)" in finding["evidence"]
     assert "(Q2_K, off by" in finding["evidence"]
     assert finding["remedy"].startswith("Q4_0 is the smallest")

@@ -29,7 +29,7 @@ def adapter_of(name, tokenizer, folder, spoil=lambda: None, **keys):
             weight.add_(0.05 * torch.randn_like(weight))
         wanted = model(torch.tensor([IDS])).logits[0].numpy()
     save_model(model, None, folder / "adapter")
-    merged = merge_adapter(random_model(name, len(tokenizer)), folder / "adapter")
+    merged = merge_adapter(random_model(name, len(tokenizer)), folder / "adapter", folder)
     files = [
         export(x, x.name, cfg, store) for x in (base, save(folder / "merged", merged, tokenizer))
     ]

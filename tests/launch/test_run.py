@@ -258,10 +258,11 @@ def test_added_tokens_are_refused_until_the_embedding_is_resized(launch):
     )
 
 
-def test_an_architecture_without_an_export_is_told_before_training(launch):
+def test_a_model_that_llama_cpp_cannot_load_is_told_before_training(launch, llama_source):
+    # Its Phi-2 has no shared key heads.
     random_model("phi", vocab_size=512).save_pretrained(launch.root / "phi")
     tiny_tokenizer().save_pretrained(launch.root / "phi")
-    assert "gguf_eval.converter" in launch("model.name=phi", code=1).output
+    assert "attn_k.weight' has wrong shape" in launch("model.name=phi", code=1).output
     assert launch.made("train") == 0
     launch("model.name=phi", TRAIN_ONLY)
     assert "cannot be tuned" in launch("model.name=phi", "gguf_eval.target_mb=1", code=2).output

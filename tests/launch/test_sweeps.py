@@ -59,8 +59,9 @@ def test_jobs_side_by_side_share_one_training(launch, launcher):
     assert (sweep.folder / "report.html").is_file()
 
 
-def test_optuna_minimises_the_loss_of_the_shipped_file(launch):
-    sweep = launch("+sweeper=optuna", "hydra.sweeper.n_trials=2", "gguf_eval.quant=Q4_0")
+def test_optuna_follows_the_picks_metric_on_the_shipped_file(launch):
+    job = "hydra.sweeper.n_trials=2", "gguf_eval.quant=Q4_0", "pick.metric=eval_loss"
+    sweep = launch("+sweeper=optuna", *job)
     found = yaml.safe_load((sweep.folder / "optimization_results.yaml").read_text())
     assert trainings(sweep) == 2
     assert found["best_value"] == min(job.quants[1].eval_loss for job in jobs(sweep).values())

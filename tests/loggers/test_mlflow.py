@@ -8,7 +8,7 @@ import pytest
 from cogexp.config.logger import LoggerConfig
 from cogexp.loggers import open_logger
 from cogexp.loggers.to_mlflow import import_mlflow
-from cogexp.report.dashboard import log_run
+from cogexp.report.publishing.dashboard import log_run
 from tests.report.made_up import calls, write_run
 
 

@@ -13,7 +13,7 @@ from cogexp.config.logger import LoggerConfig
 from cogexp.config.pick import PickConfig
 from cogexp.loggers import open_logger
 from cogexp.loggers.to_wandb import sync_hint
-from cogexp.report.dashboard import log_run
+from cogexp.report.publishing.dashboard import log_run
 from cogexp.report.summary import summarize
 from tests.loggers.offline import read_runs
 from tests.report.made_up import calls, usual_scores, write_failed, write_run, write_sweep

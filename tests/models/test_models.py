@@ -72,7 +72,7 @@ def test_trained_embeddings_and_head_survive_the_merge(tmp_path, tied):
         for weight in trainable(adapted).values():
             weight.add_(0.1 * torch.randn_like(weight))
     save_model(adapted, None, tmp_path / "adapter")
-    merged = merge_adapter(random_model(tie_word_embeddings=tied), tmp_path / "adapter")
+    merged = merge_adapter(random_model(tie_word_embeddings=tied), tmp_path / "adapter", tmp_path)
     save_model(merged, None, tmp_path / "model")
     ids = torch.arange(9)[None]
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model")

@@ -1,10 +1,10 @@
-import gguf
 import numpy as np
 import pytest
 import torch
 
+from cogexp.compute.grids import GRIDS
 from cogexp.llama.child import run_in_child
-from cogexp.quantize.tuned.grids import GRIDS
+from cogexp.llama.header import TENSOR_TYPES
 from cogexp.quantize.tuned.moments import Drift
 from cogexp.quantize.tuned.rounding import round_matrix
 from tests.quantize.in_child import through_ggml
@@ -26,6 +26,7 @@ AWKWARD[3] = AWKWARD[3].abs() + 1
 AWKWARD[4] = -AWKWARD[4].abs()
 AWKWARD[5] *= 1e-7
 AWKWARD[6, 77] = 90
+TYPE_IDS = {name: number for number, (name, *_) in TENSOR_TYPES.items()}
 INPUTS, OUTPUTS = correlated(512, 1), correlated(24, 2)
 
 
@@ -33,10 +34,7 @@ INPUTS, OUTPUTS = correlated(512, 1), correlated(24, 2)
 def both_sides():
     """For each type: our rounding, ggml's decoding of its bytes, and ggml's own rounding."""
     ours = {kind: round_matrix(AWKWARD, grid, INPUTS, OUTPUTS) for kind, grid in GRIDS.items()}
-    stored = {
-        int(gguf.GGMLQuantizationType[kind]): GRIDS[kind].encode(rounded).numpy()
-        for kind, rounded in ours.items()
-    }
+    stored = {TYPE_IDS[kind]: GRIDS[kind].encode(rounded).numpy() for kind, rounded in ours.items()}
     theirs = run_in_child(through_ggml, stored, PLAIN.numpy())
     return {kind: (ours[kind].values(), *found) for kind, found in zip(ours, theirs, strict=True)}
 
@@ -72,7 +70,7 @@ def test_a_linear_miss_is_made_up_for_and_noise_is_not():
         drift = Drift(32, 40, torch.device("cpu"))
         for seed in range(10, 14):
             rows = normal(256, 32, seed=seed)
-            drift.add(rows, rows @ weight.T + miss(rows, seed), torch.ones(256, 1))
+            drift.add(rows, miss(rows, seed), torch.ones(256, 1))
         drift.close()
         return drift.for_outputs(weight, None) - weight
 

@@ -6,8 +6,11 @@ import pytest
 import torch
 from scipy.special import log_softmax
 
+from cogexp.compute.device import Hardware
+from cogexp.compute.grids import GRIDS
 from cogexp.compute.packing import pack
 from cogexp.config.quantizing import QuantizingConfig
+from cogexp.config.trainer import TrainerConfig
 from cogexp.errors import ConfigError, ModelError
 from cogexp.export.readback import read_logits
 from cogexp.export.stage import export
@@ -16,7 +19,6 @@ from cogexp.llama.header import read_header
 from cogexp.models import families
 from cogexp.quantize.stage import quantize, within_reach
 from cogexp.quantize.tuned import gradients
-from cogexp.quantize.tuned.grids import GRIDS
 from cogexp.quantize.tuned.network import Network
 from cogexp.quantize.tuned.text import own_packs
 from cogexp.store import Store
@@ -36,7 +38,7 @@ FAMILIES = [
     "phi3",
 ]
 SIZE = len(tiny_tokenizer())
-CPU = torch.device("cpu")
+CPU = Hardware(torch.device("cpu"), "fp32")
 CUDA = pytest.param(
     "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 )
@@ -65,9 +67,18 @@ class Maker:
         self.folder, self.store = saved(name, folder)[1], Store(folder / "store")
         self.reference = export(self.folder, name, QuantizingConfig(), self.store)
 
-    def __call__(self, level, method="tuned", device="cpu", data=CALIBRATION, **keys):
+    def __call__(self, level, method="tuned", device="cpu", data=CALIBRATION, save_steps=0, **keys):
         cfg = QuantizingConfig(**{"method": method, "tuning_tokens": 3072} | keys)
-        return quantize(self.reference, self.folder, level, cfg, data, self.store, device)
+        return quantize(
+            self.reference,
+            self.folder,
+            level,
+            cfg,
+            data,
+            self.store,
+            TrainerConfig(device=device, save_steps=save_steps),
+            "fp32",
+        )
 
 
 @pytest.fixture(scope="module")

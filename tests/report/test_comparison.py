@@ -3,10 +3,10 @@
 import pytest
 
 from cogexp.config.pick import PickConfig
-from cogexp.report.comparison import as_json, compare
-from cogexp.report.runs import load_runs
-from cogexp.report.settings import show
-from cogexp.report.terminal import comparison_text, levels_table
+from cogexp.report.pages.terminal import comparison_text, levels_table
+from cogexp.report.ranking.comparison import as_json, compare
+from cogexp.report.ranking.runs import load_runs
+from cogexp.report.ranking.settings import show
 from cogexp.results import RunResult, read_result, write_result
 from tests.report.made_up import (
     calls,

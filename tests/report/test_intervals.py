@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cogexp.report.intervals import Gaps
+from cogexp.report.ranking.intervals import Gaps
 
 
 def binary(lost, won, count):

@@ -7,9 +7,9 @@ import pytest
 from matplotlib.figure import Figure
 
 from cogexp.config.pick import PickConfig
-from cogexp.report.charts import all_charts
-from cogexp.report.comparison import compare
-from cogexp.report.runs import load_runs
+from cogexp.report.pages.charts import all_charts
+from cogexp.report.ranking.comparison import compare
+from cogexp.report.ranking.runs import load_runs
 from cogexp.report.summary import summarize, write_run_report
 from cogexp.results import json_line, read_result, write_result
 from tests.report.made_up import calls, usual_scores, write_failed, write_run, write_sweep

@@ -79,7 +79,8 @@ def _text_reader(file: TextFile, request: Request) -> Iterator[Row]:
             f"{file.path} is an HTML page, such as an error or login page, not the data. "
             "Download the raw file again."
         )
-    if (suffix in PROSE_SUFFIXES and request.needs_answer) or not file.head.strip():
+    is_prose = request.needs_answer and not request.text_is_prompt
+    if (suffix in PROSE_SUFFIXES and is_prose) or not file.head.strip():
         return plain.read(file)
     if suffix in JSON_SUFFIXES or json_files.starts_with_a_row(file.head):
         return json_files.read(file, request)
@@ -87,4 +88,4 @@ def _text_reader(file: TextFile, request: Request) -> Iterator[Row]:
         return tables.read(file, request)
     if suffix in (".xlsx", ".xlsm", ".parquet", ".arrow"):
         raise DataError(f"{file.path} is named {suffix} but holds text. Fetch or save it again.")
-    return plain.read(file) if request.needs_answer else plain.read_lines(file)
+    return plain.read(file) if is_prose else plain.read_lines(file)

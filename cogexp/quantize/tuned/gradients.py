@@ -75,7 +75,7 @@ class Backward:
         for places in batch.predictors.split(max(_LOGITS_AT_ONCE // len(head.weight), 1)):
             rows = hidden[places].requires_grad_()
             normed = self.network.final_norm(rows)
-            logits = self.network.logits(normed, head)
+            logits = self.network.logits(normed.to(self.network.hardware.dtype), head)
             chances = logits.detach().softmax(-1)
             doubt = 1 - torch.linalg.vector_norm(chances, dim=-1, keepdim=True).square()
             self._at_head.add(

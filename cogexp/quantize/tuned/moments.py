@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from cogexp.compute.matmul import project
+from cogexp.compute.matmul import weight_gradient
 from cogexp.errors import ModelError
 
-_STRIP = 384
+_STRIP = 192
 
 
 class Moments:
@@ -17,10 +17,9 @@ class Moments:
         self.tokens = 0
 
     def add(self, rows: Tensor) -> None:
-        columns = rows.mT.contiguous()
-        for start in range(0, len(columns), _STRIP):  # the lower triangle would be the same again
+        for start in range(0, rows.shape[1], _STRIP):  # the lower triangle would be the same again
             strip = slice(start, start + _STRIP)
-            self._upper[strip, start:] += project(columns[strip], columns[start:])
+            weight_gradient(rows[:, strip], rows[:, start:], self._upper[strip, start:])
         self.tokens += len(rows)
 
     def total(self) -> Tensor:
@@ -58,14 +57,19 @@ class Drift:
         self._batches = 0
 
     def add(self, inputs: Tensor, targets: Tensor, weights: Tensor) -> None:
-        """`inputs` and `targets` are [tokens, width], and `weights` is [tokens, 1]."""
+        """`inputs` and `targets` are [tokens, width], and `weights` is [tokens, 1].
+
+        The products are taken in the type of `inputs`.
+        """
         half, self._batches = self._batches % 2, self._batches + 1
-        self._moments[half].add(inputs * weights.sqrt())
-        self._crossed[half] += project(inputs.mT, (targets * weights).mT)
+        root = weights.sqrt().to(inputs.dtype)
+        inputs = inputs * root
+        self._moments[half].add(inputs)
+        weight_gradient(inputs, targets.to(inputs.dtype) * root, self._crossed[half])
 
     def close(self) -> None:
-        self._totals = torch.stack([half.total() for half in self._moments])
-        self.inputs = damped(self._totals.sum(0), sum(half.tokens for half in self._moments))
+        first, second = (half.total() for half in self._moments)
+        self.inputs = damped(first + second, sum(half.tokens for half in self._moments))
         sizes, directions = torch.linalg.eigh(self.inputs)
         self._whiten = directions * sizes.clamp(min=1e-7 * sizes[-1]).rsqrt()
 
@@ -74,8 +78,8 @@ class Drift:
         return self._aim(weight, self._crossed @ weight.mT, outputs)
 
     def for_outputs(self, weight: Tensor, outputs: Tensor | None) -> Tensor:
-        """The same, where the targets were the outputs that are wanted."""
-        return self._aim(weight, self._crossed - self._totals @ weight.mT, outputs)
+        """The same, where the targets were the wanted outputs less the actual ones."""
+        return self._aim(weight, self._crossed, outputs)
 
     def _aim(self, weight: Tensor, misses: Tensor, outputs: Tensor | None) -> Tensor:
         first, second = self._whiten.mT @ misses  # each [directions, outputs]

@@ -1,5 +1,6 @@
 """A model taken apart, so that it can run one sublayer at a time, as its family describes them."""
 
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +13,23 @@ from transformers import AutoModelForCausalLM
 
 from cogexp.compute.attention import PACKED, Layout
 from cogexp.compute.convolution import packed_convolution
+from cogexp.compute.device import Hardware
+from cogexp.compute.layers import gated_mlp, lean_rotary, rms_norm
 from cogexp.compute.matmul import linear
 from cogexp.compute.packing import Pack, pack
 from cogexp.data.examples import Example
 from cogexp.errors import ModelError
 from cogexp.export.checkpoint import Checkpoint
-from cogexp.models.families import ATTENTION, CONVOLUTION, EMBEDDINGS, HEAD, Family, Part, family_of
+from cogexp.models.families import (
+    ATTENTION,
+    CONVOLUTION,
+    EMBEDDINGS,
+    HEAD,
+    MLP,
+    Family,
+    Part,
+    family_of,
+)
 from cogexp.models.logits import Logits, fp32_logits, logit_error
 
 _CHECKED_TOKENS, _TOLERANCE = 24, 1e-3
@@ -59,15 +71,15 @@ class _Stacked(nn.ModuleList):
 
 
 class Sublayer(nn.Module):
-    def __init__(self, index: int, part: Part, model: Any, family: Family) -> None:
+    def __init__(
+        self, index: int, part: Part, model: Any, family: Family, hardware: Hardware
+    ) -> None:
         """Takes the part's matrices out of the model, and leaves its body without the writer."""
         super().__init__()
-        self.index, self.kind, self.residual = (
-            index,
-            part.kind,
-            family.multipliers(model.config).residual,
-        )
+        self.index, self.kind, self.hardware = index, part.kind, hardware
+        self.residual = family.multipliers(model.config).residual
         self.body, self.norm = model.get_submodule(part.body), model.get_submodule(part.norm)
+        self.is_lean = family.llama_like
         self.after = model.get_submodule(part.after) if part.after else None
         self.readers: list[Matrix] = []
         for path in part.readers:
@@ -77,18 +89,29 @@ class Sublayer(nn.Module):
         (self.writer,) = _matrices(model, part.writer, family)
         model.set_submodule(part.writer, nn.Identity())
 
+    def normed(self, hidden: Tensor) -> Tensor:
+        """In the type that matrices are multiplied in, which everything after it then keeps."""
+        with self.hardware.autocast():
+            normed = rms_norm(self.norm, hidden) if self.is_lean else self.norm(hidden)
+        return normed.to(self.hardware.dtype)
+
     def inner(self, normed: Tensor, batch: Batch) -> Tensor:
         """The writer's input."""
-        if self.kind == CONVOLUTION:
-            return packed_convolution(self.body, normed[None], batch.inputs["packed_layout"])[0]
-        output = self.body(normed[None], **batch.options[self.index])
-        return (output[0] if self.kind == ATTENTION else output)[0]
+        if self.kind == MLP and self.is_lean:
+            return gated_mlp(self.readers, nn.Identity(), normed[None])[0]
+        with self.hardware.autocast():
+            if self.kind == CONVOLUTION:
+                output = packed_convolution(self.body, normed[None], batch.inputs["packed_layout"])
+            else:
+                output = self.body(normed[None], **batch.options[self.index])
+        return (output[0] if self.kind == ATTENTION else output)[0].to(normed.dtype)
 
     def added(self, written: Tensor) -> Tensor:
-        return (written if self.after is None else self.after(written)) * self.residual
+        added = written if self.after is None else self.after(written.float())
+        return added if self.residual == 1 else added.float() * self.residual
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return hidden + self.added(self.writer(self.inner(self.norm(hidden), batch)))
+        return hidden + self.added(self.writer(self.inner(self.normed(hidden), batch)))
 
 
 def _matrices(model: Any, path: str, family: Family) -> list[Matrix]:
@@ -115,9 +138,10 @@ class _Recorder(nn.Module):
 
 
 class Network:
-    """The matrices stay on the host in their stored type. Activations come and go in fp32."""
+    """The matrices stay on the host in their stored type. The residual stream is in fp32."""
 
-    def __init__(self, folder: Path, device: torch.device, tied: bool) -> None:
+    def __init__(self, folder: Path, hardware: Hardware, tied: bool) -> None:
+        device, self.hardware = hardware.device, hardware
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=Checkpoint(folder).dtype)
         self.config, self.device, self.tied = model.requires_grad_(False).config, device, tied
         ids = np.random.RandomState(0).randint(self.config.vocab_size, size=_CHECKED_TOKENS + 1)
@@ -131,7 +155,7 @@ class Network:
         self.final_norm = family.final_norm(model)
         self.sublayers: list[Sublayer] = []
         for index, part in enumerate(family.parts(model)):
-            self.sublayers.append(Sublayer(index, part, model, family))
+            self.sublayers.append(Sublayer(index, part, model, family, hardware))
             model.set_submodule(part.body, _Recorder(self.sublayers[-1], self._options))
         self._table = model.get_input_embeddings()
         self.embeddings = Matrix(EMBEDDINGS, self._table.weight.data, None)
@@ -148,6 +172,7 @@ class Network:
         batch = self.batch(row)
         hidden = self.enter(batch)
         for part in map(self.load, self.sublayers):
+            part.hardware = Hardware(self.device, "fp32")
             hidden = part(hidden, batch)
         got = self.logits(self.final_norm(hidden), self.load(self.head))
         if not (error := logit_error(wanted, got.cpu().numpy())) <= _TOLERANCE:
@@ -155,6 +180,9 @@ class Network:
                 f"This {self.config.model_type} model cannot be tuned: taken apart, its logits are "
                 f"off by {error:.1%}. Pass gguf_eval.method=imatrix."
             )
+
+    def lean_rotary(self) -> AbstractContextManager[Any]:
+        return lean_rotary(self._shell)
 
     def matrices(self) -> list[Matrix]:
         inner = [matrix for part in self.sublayers for matrix in (*part.readers, part.writer)]
@@ -176,7 +204,10 @@ class Network:
         )
         weights = torch.full((len(ids), 1), _PROMPT_WEIGHT, device=self.device)
         weights[predictors], weights[positions == 0] = 1, _FIRST_WEIGHT
-        inputs = {"position_ids": positions[None], "packed_layout": Layout(row, self.device)}
+        inputs = {
+            "position_ids": positions[None],
+            "packed_layout": Layout(row, self.device, with_flex=False),
+        }
         return Batch(ids, predictors.unique(), weights, inputs, {})
 
     def enter(self, batch: Batch, embeddings: Tensor | None = None) -> Tensor:
@@ -192,7 +223,7 @@ class Network:
 
     def logits(self, normed: Tensor, head: Matrix) -> Tensor:
         logits, cap = (
-            head(normed * self.multipliers.logits),
+            head(normed * self.multipliers.logits).float(),
             getattr(self.config, "final_logit_softcapping", None),
         )
         return cap * torch.tanh(logits / cap) if cap else logits

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cogexp.quantize.tuned.grids import Grid, Rounded
+from cogexp.compute import kernels
+from cogexp.compute.grids import Grid, Rounded
 from cogexp.quantize.tuned.scales import shared_units, trials
 
 # Errors pass between groups of rows, not within one. More groups take more sequential steps.
@@ -123,6 +124,25 @@ def _best_trial(
     so each trial is carried through.
     """
     scale, offset = trials(aim, units, grid)
+    carry = _carry_in_kernel if aim.is_cpu and kernels.available() else _carry
+    levels, best = carry(aim, scale, offset, grid, passing, cost)
+    return levels, torch.cat([scale.gather(-1, best), offset.gather(-1, best)], -1)
+
+
+def _carry_in_kernel(
+    aim: Tensor, scale: Tensor, offset: Tensor, grid: Grid, passing: Tensor, cost: Tensor
+) -> tuple[Tensor, Tensor]:
+    given = (
+        x.contiguous() for x in (aim, scale, offset, passing, cost, aim.new_tensor(grid.levels))
+    )
+    levels, best = torch.empty(aim.shape), torch.empty(*aim.shape[:2], 1, dtype=torch.long)
+    kernels.call("best_trial", *aim.shape, scale.shape[-1], *given, len(grid.levels), levels, best)
+    return levels, best
+
+
+def _carry(
+    aim: Tensor, scale: Tensor, offset: Tensor, grid: Grid, passing: Tensor, cost: Tensor
+) -> tuple[Tensor, Tensor]:
     steps = (aim.permute(2, 0, 1).contiguous()[..., None] - offset) / scale  # [block, tiles, ...]
     moved, levels = steps.clone(), []
     shares = passing.permute(1, 2, 0)[..., None, None]
@@ -133,8 +153,7 @@ def _best_trial(
     harm = moved.square_().mul_(cost.mT[..., None, None]).sum(0) * scale.square()
     best = harm.argmin(-1, keepdim=True)
     kept = torch.stack(levels, out=steps).gather(-1, best.expand(len(steps), -1, -1, -1))
-    pair = torch.cat([scale.gather(-1, best), offset.gather(-1, best)], -1)
-    return kept[..., 0].permute(1, 2, 0), pair
+    return kept[..., 0].permute(1, 2, 0), best
 
 
 def rounding_noise(weight: Tensor, grid: Grid) -> float:

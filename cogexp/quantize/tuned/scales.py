@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from cogexp.quantize.tuned.grids import SUPER_BLOCK, Grid
+from cogexp.compute.grids import SUPER_BLOCK, Grid
 
 _SMALLEST_FP16 = 2.0**-24
 # Rounding errors that are passed on widen later blocks a little.
@@ -33,12 +33,18 @@ def shared_units(blocks: Tensor, grid: Grid) -> Tensor:
 
 def trials(blocks: Tensor, units: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
     """Scales and offsets that the grid can store, each [..., trials]. No scale is zero."""
+    if len(grid.levels) == 2:  # only signs are kept
+        factors = torch.linspace(0.7, 1.5, _SIGNED_TRIALS, device=blocks.device)
+        scale = _as_fp16(blocks.abs().mean(-1, keepdim=True) * factors)
+        return scale, torch.zeros_like(scale)
     if not grid.has_offset:
-        # The largest weight goes to the longer, negative side, somewhat short of its end or past.
+        # The largest weight goes to the longer side, somewhat short of its end or past.
         half = len(grid.levels) / 2
         past = torch.linspace(-0.35 * math.sqrt(half), 1.3, _SIGNED_TRIALS, device=blocks.device)
         peak = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
-        scale = _storable(peak / (grid.levels[0] * (1 + past / half)), units, grid)
+        scale = _storable(
+            peak / (max(grid.levels[0], grid.levels[-1], key=abs) * (1 + past / half)), units, grid
+        )
         return scale, torch.zeros_like(scale)
     insets = blocks.new_tensor(_INSETS)
     scale, middle = _span(blocks, grid, *torch.cartesian_prod(insets, insets).unbind(1))

@@ -6,10 +6,11 @@ import gguf
 import torch
 from torch import Tensor
 
+from cogexp.compute.grids import GRIDS
+from cogexp.compute.matmul import project
 from cogexp.errors import ConfigError
 from cogexp.llama.header import Header, TensorInfo
 from cogexp.quantize.tuned.gradients import Backward, Seen, output_moments
-from cogexp.quantize.tuned.grids import GRIDS
 from cogexp.quantize.tuned.moments import Moments, damped
 from cogexp.quantize.tuned.network import Batch, Network
 from cogexp.quantize.tuned.rounding import round_matrix, rounding_noise
@@ -17,6 +18,7 @@ from cogexp.quantize.tuned.rounding import round_matrix, rounding_noise
 Harms = Mapping[str, Mapping[str, float]]  # by matrix and type, the KL divergence to expect
 
 _PROBE = GRIDS["Q4_0"]
+_CHOICES = {kind: grid for kind, grid in GRIDS.items() if not grid.needs_training}
 _SAMPLED_ROWS = 128
 _HEADER_GROWTH = 1024  # llama.cpp's quantizer may add keys of its own
 
@@ -49,11 +51,17 @@ def _effect(seen: Seen, batches: list[Batch], outputs: Tensor | None) -> float:
     weight = seen.matrix.weight
     inputs = Moments(weight.shape[1], weight.device)
     for rows, batch in zip(seen.inputs, batches, strict=True):
-        inputs.add(rows * batch.weights.sqrt())
+        inputs.add(rows * batch.weights.sqrt().to(rows.dtype))
     error = round_matrix(weight, _PROBE, damped(inputs.total(), inputs.tokens), outputs).values()
     error -= weight
     pairs = zip(seen.inputs, seen.gradients, strict=True)
-    return sum(float((rows @ error.mT * grad).sum(1).square().sum()) for rows, grad in pairs) / 2
+    return (
+        sum(
+            float((project(rows, error).float() * grad).sum(1).square().sum())
+            for rows, grad in pairs
+        )
+        / 2
+    )
 
 
 def _by_type(weight: Tensor, effect: float) -> dict[str, float]:
@@ -61,7 +69,7 @@ def _by_type(weight: Tensor, effect: float) -> dict[str, float]:
     per_noise = effect / max(rounding_noise(rows, _PROBE), 1e-30)
     return {
         kind: per_noise * rounding_noise(rows, grid)
-        for kind, grid in GRIDS.items()
+        for kind, grid in _CHOICES.items()
         if weight.shape[1] % grid.stored_block == 0
     }
 
@@ -102,7 +110,9 @@ def smallest_types(reference: Header) -> dict[str, str]:
         tensor.name: min(kinds, key=lambda kind: _bytes(tensor, kind, reference))
         for tensor in reference.tensors
         if len(tensor.shape) == 2 and tensor.type_name != "F32"
-        if (kinds := [x for x, grid in GRIDS.items() if tensor.shape[0] % grid.stored_block == 0])
+        if (
+            kinds := [x for x, grid in _CHOICES.items() if tensor.shape[0] % grid.stored_block == 0]
+        )
     }
 
 

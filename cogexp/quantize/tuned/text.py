@@ -3,25 +3,29 @@
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache
 
 from cogexp import console
+from cogexp.chat.renderer import added_bos
 from cogexp.compute import packing
+from cogexp.compute.device import Hardware
+from cogexp.compute.layers import lean_forwards, swapped
 from cogexp.data.examples import Example, Split
 from cogexp.files import read_json, write_json
-from cogexp.llama.child import run_in_child
-from cogexp.llama.files import GgufFile
 from cogexp.llama.header import Header
-from cogexp.llama.musing import muse
-from cogexp.llama.quantizer import quantize_file
-from cogexp.llama.runtime import Runtime, llama_version
+from cogexp.models.tokenizer import load_tokenizer
 from cogexp.quantize.calibration import shuffled_examples
 from cogexp.store import Store
 
-VERSION = 1
+VERSION = 2
+_ROW_TOKENS, _SIDE_BY_SIDE = 128, 128
 _PACK_TOKENS = 1024
-_ROWS_FILE = "rows.json"
+_ROWS_FILE, _ONE_TOKEN = "rows.json", "cogexp_one_token"
 
 
 def own_packs(split: Split | None, tokens: int, header: Header) -> list[packing.Pack]:
@@ -57,25 +61,63 @@ def shuffled(packs: list[packing.Pack]) -> list[packing.Pack]:
     return [packs[index] for index in np.random.RandomState(0).permutation(len(packs))]
 
 
-def general_text(reference: GgufFile, tokens: int, runtime: Runtime, store: Store) -> list[Example]:
+def general_text(
+    model: Path, key: str, tokens: int, hardware: Hardware, store: Store
+) -> list[Example]:
     """What the model writes when it is given a random token to go on from."""
 
     def make(folder: Path) -> None:
-        quick = folder / "quick.gguf"  # as good a writer, and twice as fast on a processor
-        run_in_child(quantize_file, reference.path, quick, "Q8_0", doing="quantizing to Q8_0")
-        with console.progress("Writing general text", tokens, "token") as bar:
-            rows = run_in_child(
-                muse, quick, tokens, runtime, doing="writing general text", on_progress=bar.update
-            )
-        quick.unlink()
-        write_json(folder / _ROWS_FILE, rows)
+        write_json(folder / _ROWS_FILE, _sampled(model, tokens, hardware))
 
-    inputs = {
-        "version": VERSION,
-        "reference": reference.key,
-        "tokens": tokens,
-        "llama.cpp": llama_version(),
-    }
-    entry = store.get("general_text", inputs, make, "the general text to tune on")
+    inputs = {"version": VERSION, "reference": key, "tokens": tokens}
+    entry = store.get("general_text", inputs, make, "the general text to tune on", _ROWS_FILE)
     rows = read_json(entry.path / _ROWS_FILE)
     return [Example(np.array(row, np.int32), np.arange(len(row)) > 0) for row in rows]
+
+
+@torch.no_grad()
+def _sampled(folder: Path, tokens: int, hardware: Hardware) -> list[list[int]]:
+    """Rows side by side. One that meets an end token goes on, as packed text does in training."""
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=hardware.dtype, attn_implementation=_ONE_TOKEN
+    )
+    model.to(hardware.device)
+    bos = added_bos(load_tokenizer(folder))
+    length = min(_ROW_TOKENS, model.config.max_position_embeddings - 2)
+    random, count, rows = torch.Generator().manual_seed(0), -(-tokens // length), []
+    firsts = torch.randint(model.config.vocab_size, (count, 1), generator=random)
+    lean = lean_forwards(model) if hardware.device.type == "cpu" else {}
+    with swapped(lean), console.progress("Writing general text", count * length, "token") as bar:
+        for ids in firsts.split(_SIDE_BY_SIDE):
+            ids = ids if bos is None else torch.nn.functional.pad(ids, (1, 0), value=bos)
+            cache = DynamicCache(config=model.config)
+            for at in range(ids.shape[1] - 1 + length):
+                newest = ids[:, at, None].to(hardware.device)
+                output = model(newest, past_key_values=cache, use_cache=True)
+                if at + 1 < ids.shape[1]:
+                    continue
+                mass = output.logits[:, -1].float().softmax(-1).cumsum(-1).cpu()
+                drawn = torch.rand(len(ids), 1, generator=random) * mass[:, -1:]
+                newest = torch.searchsorted(mass, drawn).clamp_(max=mass.shape[1] - 1)
+                ids = torch.cat([ids, newest], 1)
+                bar.update(len(ids))
+            rows += ids.tolist()
+    return rows
+
+
+def _one_token_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    scaling: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """The heads that share a key head are taken as its queries, so that no key is repeated."""
+    folded = query.reshape(*key.shape[:2], -1, query.shape[-1])
+    mixed = torch.nn.functional.scaled_dot_product_attention(folded, key, value, scale=scaling)
+    return mixed.reshape(len(query), 1, query.shape[1], -1), None
+
+
+AttentionInterface.register(_ONE_TOKEN, _one_token_attention)

@@ -32,8 +32,14 @@ def choose_objective(
     *,
     fast: bool,
     stateful_rows: int = 1,
+    training: bool = True,
 ) -> Objective:
-    """`examples` are a few from the training data, whose longest has `longest` tokens."""
+    """`examples` are a few from the training data, whose longest has `longest` tokens.
+
+    Without `training`, only the forward pass is compared.
+    """
+    if not training:
+        model.requires_grad_(False)
     plain = Objective(model, hardware.device, stateful_rows if is_stateful(model) else None)
     if not fast:
         return plain
@@ -139,5 +145,5 @@ def _loss_and_gradients(
     with objective.active():
         with precision():
             loss = objective(examples, scale)
-        grads = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        grads = torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else ()
     return loss.item(), list(grads)

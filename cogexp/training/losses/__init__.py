@@ -40,3 +40,4 @@ class Loss:
     total: Callable[[Output, Sequence[Example], float], Tensor]
     count: Callable[[Sequence[Example]], int] = count_trained  # what a step's sum is divided by
     held_out: "Loss | None" = None  # another to watch on held-out examples
+    allows_dropout: bool = True  # not where the model is held to its own earlier predictions

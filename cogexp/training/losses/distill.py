@@ -38,4 +38,4 @@ def distill(teacher_weight: float) -> Loss:
 
         return output.total(ids.long(), loss, scale)
 
-    return Loss(total, held_out=SFT)
+    return Loss(total, held_out=SFT, allows_dropout=teacher_weight < 1)

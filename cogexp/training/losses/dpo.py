@@ -25,4 +25,4 @@ def dpo(beta: float) -> Loss:
 
         return output.total(output.labels[:, None], loss, scale, whole=True)
 
-    return Loss(total, count=len)
+    return Loss(total, count=len, allows_dropout=False)

@@ -1,0 +1,166 @@
+"""Training a tuned file on its own grids, with the unquantized model as the teacher."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from cogexp import console
+from cogexp.compute.device import Hardware
+from cogexp.compute.grids import GRIDS, Rounded
+from cogexp.compute.heap import release_memory
+from cogexp.config.optimizer import OptimizerConfig
+from cogexp.config.trainer import TrainerConfig
+from cogexp.data.examples import Example, Split
+from cogexp.llama.header import read_header
+from cogexp.models.families import family_of
+from cogexp.quantize.calibration import shuffled_examples
+from cogexp.quantize.trained.optimizer import GridAdam, OnGrid, Rates
+from cogexp.quantize.tuned.tuner import decoded, stored_rows
+from cogexp.store import Store, fingerprint
+from cogexp.training import processes
+from cogexp.training.batches import ShuffledBatches
+from cogexp.training.checkpoints import Checkpoints
+from cogexp.training.log_probs import with_top_tokens
+from cogexp.training.losses.distill import distill
+from cogexp.training.setup import Plan, run
+
+VERSION = 1
+_TOP_TOKENS = 64
+_STEP_TOKENS, _MOST_ROWS, _MOST_EPOCHS = 2048, 32, 20
+# A coarse grid needs the weights to find other places on it. A fine one needs only nudging.
+_COARSE_BITS = 3
+_COARSE, _FINE = (1_000_000, Rates(0.02, 3e-3, 1e-3)), (250_000, Rates(0.01, 5e-4, 3e-4))
+
+
+@dataclass(frozen=True)
+class TrainingText:
+    own: Split
+    general: list[Example]
+    tokens: int | None
+
+
+@dataclass
+class GridTraining:
+    model: Path  # the folder of the unquantized one
+    key: str
+    start: Path  # the folder in which the tuner left each matrix's place on its grid
+    path: Path  # a copy of the tuned file, which takes the trained values
+    trainer: TrainerConfig
+    hardware: Hardware
+    store: Store
+
+    def __post_init__(self) -> None:
+        self.header = read_header(self.path)
+        self.tensors = {tensor.name: tensor for tensor in self.header.tensors}
+        # Loss scaling would miss the gradients of the latents, which come later.
+        if self.hardware.precision == "fp16":
+            self.hardware = replace(self.hardware, precision="fp32")
+
+    def run(self, text: TrainingText, work: Path) -> None:
+        weights = sum(tensor.elements for tensor in self.header.tensors)
+        bits = 8 * sum(tensor.size for tensor in self.header.tensors) / weights
+        tokens, rates = _COARSE if bits < _COARSE_BITS else _FINE
+        tokens = text.tokens or tokens
+        with processes.alone():
+            examples = self._taught(text, tokens)
+            length = sum(len(example.ids) for example in examples) / len(examples)
+            rows = min(max(round(_STEP_TOKENS / length), 1), _MOST_ROWS)
+            batches = ShuffledBatches(examples, rows, seed=0)
+            steps = min(math.ceil(tokens / length / rows), _MOST_EPOCHS * batches.steps_per_epoch)
+            console.say(
+                f"Training {self.path.stem} on its grid for {steps} steps of {rows} examples."
+            )
+            self._train(batches, steps, rates, work)
+        release_memory()
+
+    def _load(self) -> Any:
+        return AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
+
+    def _taught(self, text: TrainingText, tokens: int) -> Any:
+        examples = list(text.general)
+        for example in shuffled_examples(text.own, self.header):
+            if tokens > 0 and example.trained.any():
+                examples.append(example)
+                tokens -= len(example.ids)
+            elif tokens <= 0:
+                break
+        key = [
+            self.key,
+            text.own.key,
+            len(examples),
+            fingerprint([x.ids.tolist() for x in text.general]),
+        ]
+        return with_top_tokens(
+            examples, key, self._load, _TOP_TOKENS, self.trainer, self.hardware, self.store
+        )
+
+    def _train(self, batches: ShuffledBatches, steps: int, rates: Rates, work: Path) -> None:
+        model = self._load().to(self.hardware.device)
+        matrices, vectors = self._hold_to_file(model)
+        cfg = replace(self.trainer, strategy="ddp", max_grad_norm=0.0, resume_from=None)
+        checkpoints = Checkpoints(work / "checkpoints", keep=1)
+        plan = Plan(
+            model,
+            batches,
+            steps,
+            cfg,
+            OptimizerConfig(schedule="linear"),
+            self.hardware,
+            checkpoints,
+            [],
+            seed=0,
+            longest=max(len(example.ids) for example in batches.examples),
+            optimizer=GridAdam(list(matrices.values()), list(vectors.values()), rates),
+            loss=distill(teacher_weight=1.0),
+        )
+        run(plan, checkpoints.newest_state())
+        family = family_of(model.config)
+        assert family is not None
+        for name, matrix in matrices.items():
+            encoded = matrix.grid.encode(matrix.rounded()).cpu()
+            order = family.adapt(name, torch.arange(len(encoded))[:, None], model.config).flatten()
+            stored_rows(self.path, self.tensors[name])[:] = encoded[order].numpy()
+        for name, vector in vectors.items():
+            for own, values in family.in_gguf(name, vector.detach().cpu(), model.config).items():
+                stored_rows(self.path, self.tensors[own]).view(np.float32)[:] = values.numpy()
+
+    def _hold_to_file(self, model: Any) -> tuple[dict[str, OnGrid], dict[str, Tensor]]:
+        """The matrices on a grid by their names in the file, and the vectors by the model's."""
+        matrices, vectors = {}, {name: x for name, x in model.named_parameters() if x.dim() == 1}
+        for weight, name, part, order in _matrices_of(model):
+            tensor = self.tensors[name]
+            if grid := GRIDS.get(tensor.type_name):
+                start = Rounded.load(self.start / f"{name}.grid", self.hardware.device)
+                matrices[name] = OnGrid(weight, part, grid, start)
+            elif (values := decoded(stored_rows(self.path, tensor), tensor.type)) is not None:
+                part(weight.data).copy_(values[order.argsort()])
+        moving = {id(x) for x in (*vectors.values(), *(x.weight for x in matrices.values()))}
+        for weight in model.parameters():
+            weight.requires_grad_(id(weight) in moving)
+        return matrices, vectors
+
+
+def _matrices_of(model: Any) -> Iterator[tuple[Tensor, str, Callable[[Tensor], Tensor], Tensor]]:
+    """Each weight, a tensor that it becomes, the view of that, and the order of its rows."""
+    family = family_of(model.config)
+    assert family is not None
+    for name, weight in model.named_parameters():
+        path = name.rpartition(".")[0]
+        names = family.gguf_names(path, model.config) if weight.dim() == 2 else ()
+        is_turned = type(model.get_submodule(path)).__name__ == "Conv1D"
+        for at, own in enumerate(f"{x}.weight" for x in names):
+            part = partial(_piece, at, len(names), is_turned)
+            rows = torch.arange(len(part(weight)))[:, None]
+            yield weight, own, part, family.adapt(own, rows, model.config).flatten()
+
+
+def _piece(at: int, count: int, is_turned: bool, weight: Tensor) -> Tensor:
+    return (weight.mT if is_turned else weight).chunk(count)[at]

@@ -1,0 +1,1 @@
+"""What leaves the run folder: dashboards, the model card, and the Hub."""

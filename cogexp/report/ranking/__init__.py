@@ -1,0 +1,1 @@
+"""From run folders to a pick: reading them, ranking their files, and saying why."""

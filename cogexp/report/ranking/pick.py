@@ -1,0 +1,144 @@
+"""The rule that chooses a file to ship: the smallest one shown to be close to the best.
+
+The best file on a sample need not be the best in truth, so a file must be shown close to every
+rival. One of them is the true best, and that test alone bounds the error, so the number of
+rivals needs no correction. The number of files that could pass by luck does: they share the 5%.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from cogexp.report.ranking.intervals import Gaps, Values
+
+ERROR_RATE = 0.05
+# Files of one level differ by a few bytes of metadata, which should not decide anything.
+_SAME_SIZE = 1.001
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: str  # files that were made from one trained model share it
+    bytes: int
+    costs: Values  # for each example: its loss, or minus its score
+    loss: float = 0.0  # breaks ties
+    eligible: bool = True  # if not, it is only a rival
+
+
+class Contest:
+    """Files scored on the same examples. Methods take and give positions in `files`."""
+
+    def __init__(
+        self,
+        files: Sequence[Candidate],
+        weights: Values,
+        tolerance: float,
+        worst: float,
+        stretch: float = 1.0,
+    ) -> None:
+        """`worst` and `stretch` say how bad an example that was not seen may be, as in `Gaps`."""
+        self.files, self.tolerance, self._unseen = files, tolerance, (worst, stretch)
+        self._weights = weights / weights.mean()
+        self._alpha = ERROR_RATE / max(len(files) - 1, 1)
+        self.costs = [float((file.costs * self._weights).mean()) for file in files]
+        self._ranked = sorted(range(len(files)), key=self._merit)
+        self.best = self._ranked[0]
+
+    def shown(self, file: int) -> bool:
+        """Whether the file is shown to be within the tolerance of every other."""
+        return all(
+            self._gaps(file, rival).chance_above(self.tolerance) <= self._alpha
+            for rival in self._ranked
+            if rival != file
+        )
+
+    def ruled_out(self, file: int) -> bool:
+        """Whether the file is shown to be beyond the tolerance."""
+        return self._gaps(self.best, file).chance_above(-self.tolerance) <= self._alpha
+
+    def gap(self, file: int) -> float:
+        return self.costs[file] - self.costs[self.best]
+
+    def interval(self, file: int) -> list[float]:
+        """Bounds on the file's true gap to the true best. Each end holds at 95% for all files."""
+        high = 0.0
+        for rival in self._ranked:
+            if rival != file and (gaps := self._gaps(file, rival)).chance_above(high) > self._alpha:
+                high = gaps.upper_bound(self._alpha)
+        return [max(0.0, -self._gaps(self.best, file).upper_bound(self._alpha)), high]
+
+    def pick(self) -> tuple[int, bool]:
+        """The file to ship, and whether that is decided. At least one file must be eligible."""
+        standing = self._standing
+        shown = [file for file in standing if self.shown(file)]
+        finest = [file for file in standing if self._is_finest(file, standing)]
+        if not shown:
+            return finest[0], False
+        chosen = self._smallest(shown)
+        # Keeping the finest file only for want of evidence on a smaller one is no decision.
+        return chosen, chosen not in finest or not self._smaller_than(chosen)
+
+    def open_files(self) -> list[int]:
+        """Those that are smaller than the pick, and that the examples neither pass nor fail."""
+        smaller = self._smaller_than(self.pick()[0])
+        return [file for file in smaller if not self.shown(file) and not self.ruled_out(file)]
+
+    @cached_property
+    def _standing(self) -> list[int]:
+        """The files that are still in the running, best first."""
+        eligible = [file for file in self._ranked if self.files[file].eligible]
+        return [file for file in eligible if not self.ruled_out(file)] or eligible
+
+    def _smaller_than(self, other: int) -> list[int]:
+        return [file for file in self._standing if self._is_smaller(file, other)]
+
+    def _gaps(self, file: int, rival: int) -> Gaps:
+        return Gaps(self.files[file].costs - self.files[rival].costs, self._weights, *self._unseen)
+
+    def _merit(self, file: int) -> tuple[float, float, int]:
+        return round(self.costs[file], 12), self.files[file].loss, -self.files[file].bytes
+
+    def _is_smaller(self, file: int, other: int) -> bool:
+        return self.files[file].bytes * _SAME_SIZE < self.files[other].bytes
+
+    def _is_finest(self, file: int, among: Sequence[int]) -> bool:
+        """Whether it is the least quantized file of its model."""
+        model = self.files[file].model
+        return not any(
+            self.files[other].model == model and self._is_smaller(file, other) for other in among
+        )
+
+    def _smallest(self, ranked: Sequence[int]) -> int:
+        least = min(ranked, key=lambda file: self.files[file].bytes)
+        return next(file for file in ranked if not self._is_smaller(least, file))
+
+
+class AgainstFull(Contest):
+    """For a search: the smallest file whose gap to the full model, plus a margin, is tolerated.
+
+    A proof for each of many models would take far more rows than can be spared. The margin is one
+    standard error, and at most half the tolerance. The test rows then check the one file chosen.
+    """
+
+    def __init__(self, files: Sequence[Candidate], *others: Any) -> None:
+        super().__init__(files, *others)
+        largest = max(file.bytes for file in files)
+        self.best = next(x for x in self._ranked if files[x].bytes * _SAME_SIZE >= largest)
+
+    def shown(self, file: int) -> bool:
+        gaps = self._gaps(file, self.best)
+        error = float((gaps.values * gaps.weights).std()) / len(gaps.values) ** 0.5
+        return gaps.mean + min(error, self.tolerance / 2) <= self.tolerance + 1e-9
+
+    def ruled_out(self, file: int) -> bool:
+        return not self.shown(file)
+
+    def interval(self, file: int) -> list[float]:
+        if file == self.best:
+            return [0.0, 0.0]
+        low = -self._gaps(self.best, file).upper_bound(self._alpha)
+        return [low, self._gaps(file, self.best).upper_bound(self._alpha)]
+
+    def pick(self) -> tuple[int, bool]:
+        return self._smallest(self._standing), True

@@ -1,0 +1,1 @@
+"""Smaller models for one task: vocabulary trimming, structured pruning, and the search."""

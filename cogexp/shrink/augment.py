@@ -1,0 +1,90 @@
+"""Data augmentation: rows with typos, and with other names and numbers where those are copied.
+
+A small model that saw only the training rows would learn their names by heart, and would fail on
+a word that its trimmed vocabulary has to spell out.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from random import Random
+from typing import Any
+
+from cogexp.data.examples import Record
+
+VERSION = 1
+_WORD = re.compile(r"\w+")
+_ALWAYS = 0.9  # a word is copied if its prompt has it in this share of the answers that have it
+_RARE = 0.01  # of the rows
+_SWAPPED, _MISTYPED, _JOINED = 0.7, 0.12, 0.4
+
+
+class Augmenter:
+    def __init__(self, records: Sequence[Record], tokenizer: Any, has_labels: bool) -> None:
+        """The full `tokenizer` gives the new words, most of which the task never had."""
+        self._random = Random(0)
+        said, copied = Counter[str](), Counter[str]()
+        for record in () if has_labels else records:
+            asked, answer = _words(record, "user"), _words(record, "assistant")
+            said.update(answer)
+            copied.update(answer & asked)
+        self._copied = {
+            word
+            for word, count in copied.items()
+            if word.isdigit()
+            or (word.isalpha() and _ALWAYS * said[word] <= count <= max(2, _RARE * len(records)))
+        }
+        texts = tokenizer.batch_decode([[id] for id in range(len(tokenizer))])
+        words = {x.strip().lower() for x in texts if re.fullmatch(r" ?[A-Za-z][a-z]{1,9}", x)}
+        self._words = sorted(words)
+
+    def vary(self, record: Record) -> Record | None:
+        """None if nothing changed."""
+        answer = _words(record, "assistant")
+        fixed = _words(record, "system") | _words(record, "tool")
+        swaps = {
+            word: self._another(word)
+            for word in sorted(answer & _words(record, "user") & self._copied - fixed)
+            if self._random.random() < _SWAPPED
+        }
+
+        def asked(word: str) -> str:
+            return swaps.get(word) or (word if word in answer else self._mistyped(word))
+
+        varied = deepcopy(record)
+        for holder, key in _texts(varied, "user"):
+            holder[key] = _WORD.sub(lambda x: asked(x[0]), holder[key])
+        for holder, key in _texts(varied, "assistant"):
+            holder[key] = _WORD.sub(lambda x: swaps.get(x[0], x[0]), holder[key])
+        return None if varied == record else varied
+
+    def _another(self, word: str) -> str:
+        random = self._random
+        if word.isdigit():
+            least = 10 ** (len(word) - 1) * (word[0] != "0")
+            return (
+                str(random.randrange(least, 10 ** len(word))).zfill(len(word))
+                if len(word) < 20
+                else word
+            )
+        new = "".join(random.choices(self._words or [word], k=1 + (random.random() < _JOINED)))
+        return new.upper() if word[1:].isupper() else new.title() if word[0].isupper() else new
+
+    def _mistyped(self, word: str) -> str:
+        if len(word) < 4 or not word.isalpha() or self._random.random() >= _MISTYPED:
+            return word
+        at = self._random.randrange(1, len(word) - 1)
+        one, two = word[at], word[at + 1]
+        return word[:at] + self._random.choice([two + one, two, one + one + two]) + word[at + 2 :]
+
+
+def _texts(record: Record, role: str) -> Iterator[tuple[Record, str]]:
+    for turn in record["messages"]:
+        if turn["role"] == role:
+            yield turn, "content"
+            yield from ((call["function"], "arguments") for call in turn.get("tool_calls", ()))
+
+
+def _words(record: Record, role: str) -> set[str]:
+    return {word for holder, key in _texts(record, role) for word in _WORD.findall(holder[key])}

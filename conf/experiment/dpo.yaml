@@ -1,0 +1,6 @@
+# @package _global_
+# Learn from preferences. Set data.path to rows with a chosen and a rejected answer.
+defaults:
+  - override /objective: dpo
+optimizer:
+  lr: 1.0e-5

@@ -1,0 +1,2 @@
+# Knowledge distillation: learn from objective.teacher.
+name: distill

@@ -1,0 +1,77 @@
+"""From a file of labels to a smaller model, and on to its replies."""
+
+import pandas as pd
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import cogexp
+from cogexp.results import read_examples
+from tests.launch.conftest import Launcher
+from tests.launch.test_tasks import LABELS, ROWS
+
+JOB = (
+    *("data.path=notes.csv", "trainer.max_steps=40", "trainer.global_batch_size=8"),
+    *("optimizer.lr=1e-3", "gguf_eval.max_examples=null", "gguf_eval.tuning_tokens=512"),
+    "shrink.effort=0.02",
+)
+SEARCH = "+experiment=smallest", *JOB, "gguf_eval.quant=Q4_0"
+PROMPTS = [{"note": row["note"]} for row in ROWS[::40]]
+
+
+@pytest.fixture(scope="module")
+def launcher(tmp_path_factory, tiny_llama):
+    root = tmp_path_factory.mktemp("shrinking")
+    pd.DataFrame(ROWS).to_csv(root / "notes.csv", index=False)
+    return Launcher(root, tiny_llama)
+
+
+def test_the_shape_that_is_asked_for_ships_as_an_ordinary_model(launcher):
+    keys = "shrink.vocabulary=true", "shrink.layers=1", "shrink.hidden=128", "shrink.mlp=128"
+    run = launcher(*JOB, *keys, "gguf_eval.quant=Q8_0")
+    model, tokenizer = (
+        x.from_pretrained(run.folder / "model") for x in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    assert (model.config.num_hidden_layers, model.config.hidden_size) == (1, 128)
+    asked = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "the farm is 3"}],
+        add_generation_prompt=True,
+        return_tensors="pt",
+    )
+    assert tokenizer.decode(model.generate(**asked, max_new_tokens=5)[0]).endswith("farm<|im_end|>")
+    assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
+    assert [(x["shape"], x["eval_loss"]) for x in run.result["quants"]] == [("1x128x128", None)] * 2
+    assert "Before shrinking, the model had 100.0%" in " ".join(run.output.split())
+    assert (run.folder / "full_model/config.json").exists()
+
+
+def test_the_search_picks_by_validation_rows_and_reports_others(launcher):
+    run = launcher(*SEARCH)
+    full, *tried = run.result["quants"]
+    (pick,) = (x for x in tried if x["path"] == run.result["pick"]["path"])
+    holding = [x for x in tried if x["scores"]["label_accuracy"]["value"] == 1]
+    assert (full["level"], full["shape"]) == ("F16", None)
+    assert pick["bytes"] == min(x["bytes"] for x in holding) < full["bytes"] / 8
+    assert [x for x in (full, *tried) if x["test"]] == [full, pick]
+    lines = [x for x in read_examples(run.folder) if x.level == "F16"]
+    chose, report = ({x.source for x in lines if x.split == part} for part in ("eval", "test"))
+    assert chose and report and not chose & report
+    assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
+    page = (run.folder / "report.html").read_text()
+    assert "Quality against speed" in page and "good for this task alone" in page
+    made = [launcher.made(stage) for stage in ("train", "shrink", "quantize", "replies")]
+    assert launcher(*SEARCH).result["pick"] == run.result["pick"]
+    assert [launcher.made(stage) for stage in ("train", "shrink", "quantize", "replies")] == made
+
+
+def test_where_nothing_small_holds_the_full_model_ships(launcher):
+    run = launcher(*SEARCH, "shrink.effort=0", "gguf_eval.method=plain", "shrink.minutes=1e-6")
+    assert [(x["level"], x["shape"]) for x in run.result["quants"]] == [
+        (level, None) for level in ("F16", "Q8_0", "Q4_0")
+    ]
+    said = " ".join(run.output.split())
+    assert "No shrunk model stayed within" in said and "shrink.minutes ended the search" in said
+
+
+def test_a_search_needs_a_metric_of_replies(launcher):
+    run = launcher(*SEARCH, "pick.metric=eval_loss", "seed=1", code=2)
+    assert "cannot be compared across vocabularies" in run.output and "Training" not in run.output

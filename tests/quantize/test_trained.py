@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from cogexp.compute.grids import GRIDS
+from cogexp.llama.child import run_in_child
+from cogexp.llama.header import read_header
+from cogexp.quantize.trained import optimizer, training
+from cogexp.quantize.tuned import tuner
+from tests.quantize.in_child import through_ggml
+from tests.quantize.test_stage import tensor_bytes
+from tests.quantize.test_tuned import Maker, divergence
+
+TOKENS = {"tuning_tokens": 512, "training_tokens": 9000}
+
+
+@pytest.fixture(scope="module")
+def make(tmp_path_factory):
+    return Maker("qwen3", tmp_path_factory.mktemp("trained"))
+
+
+@pytest.mark.parametrize("level", ["Q2_K", "Q2_0", "Q1_0", "IQ4_XS"])
+def test_ggml_reads_back_the_weights_that_were_trained_and_they_beat_the_tuned(
+    level, make, monkeypatch
+):
+    plans, run = [], training.run
+    monkeypatch.setattr(training, "run", lambda plan, state: plans.append(plan) or run(plan, state))
+    trained = make(level, "trained", **TOKENS)
+    weights = {name: x.detach().numpy() for x, name, *_ in training._matrices_of(plans[0].model)}
+    stored = tensor_bytes(trained.path)
+    for tensor in read_header(trained.path).tensors:
+        if tensor.name in ("token_embd.weight", "blk.0.attn_v.weight", "blk.1.ffn_down.weight"):
+            assert tensor.type_name in GRIDS
+            data = {tensor.type: np.frombuffer(stored[tensor.name], np.uint8).copy()}
+            [(decoded, _)] = run_in_child(through_ggml, data, weights[tensor.name])
+            np.testing.assert_array_equal(decoded, weights[tensor.name])
+    assert divergence(make.reference, trained) < divergence(make.reference, make(level, **TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("method", "owner", "name", "stop"),
+    [("tuned", tuner, "round_matrix", 9), ("trained", optimizer.GridAdam, "step", 4)],
+)
+def test_a_level_goes_on_after_a_stop_to_the_same_bytes(
+    method, owner, name, stop, tmp_path, monkeypatch
+):
+    whole, stopped = (Maker("llama", tmp_path / x) for x in "ab")
+    calls, real, stop_at = [], getattr(owner, name), None
+
+    def counted(*arguments, **options):
+        calls.append(1)
+        if len(calls) == stop_at:
+            raise KeyboardInterrupt
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, counted)
+    monkeypatch.setattr(tuner, "_SECONDS_BETWEEN_SAVES", 0)
+    wanted, every = whole("Q4_0", method, **TOKENS).path.read_bytes(), len(calls)
+    calls, stop_at = [], stop
+    with pytest.raises(KeyboardInterrupt):
+        stopped("Q4_0", method, save_steps=2, **TOKENS)
+    calls, stop_at = [], None
+    assert stopped("Q4_0", method, **TOKENS).path.read_bytes() == wanted
+    assert len(calls) < every

@@ -1,0 +1,69 @@
+import json
+
+import pytest
+import torch
+
+from cogexp.config.quantizing import QuantizingConfig
+from cogexp.export.probes import AWKWARD
+from cogexp.export.stage import export
+from cogexp.models.tokenizer import load_tokenizer
+from cogexp.models.vocabulary import ids_in, keep_tokens
+from cogexp.shrink.augment import Augmenter
+from cogexp.shrink.vocabulary import trimmed
+from cogexp.store import Store
+from tests.export.models import byte_level, from_pieces, random_model, save, train_pieces
+from tests.export.test_tokenizers import LLAMA3
+from tests.tiny import tiny_tokenizer
+
+TOKENIZERS = {
+    "gpt2": lambda _: tiny_tokenizer(),
+    "llama3": lambda _: byte_level(LLAMA3, ignore_merges=True),
+    "sentencepiece": lambda folder: from_pieces(train_pieces(folder), "each"),
+}
+TASK = "The answer to the question is the capital: move_units 1,000 things."
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+def test_any_text_still_encodes_and_llama_cpp_splits_it_alike(kind, tmp_path):
+    full = TOKENIZERS[kind](tmp_path)
+    small = trimmed(full, set(full.encode(TASK)), common=20)
+    assert len(small) < len(full) - 50
+    assert small.tokenize(TASK) == full.tokenize(TASK)
+    for text in (*AWKWARD, "Zbigniew Brzeziński bokked 龍"):
+        assert small.decode(small.encode(text)) == full.decode(full.encode(text))
+    model, ids = random_model("llama", len(full)), ids_in(small, full)
+    before = model(torch.tensor([full.encode(TASK)])).logits[..., ids]
+    after = keep_tokens(model, ids)(torch.tensor([small.encode(TASK)])).logits
+    torch.testing.assert_close(after, before)
+    folder = save(tmp_path / "small", model, small)
+    assert load_tokenizer(folder).encode(TASK) == small.encode(TASK)
+    assert export(folder, kind, QuantizingConfig(), Store(tmp_path / "store")).path.exists()
+
+
+def chat(asked, answer):
+    return {
+        "messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+    }
+
+
+def test_copied_names_and_numbers_change_on_both_sides_and_nothing_else_in_an_answer():
+    names = "Ada", "Bruno", "Chidi", "Dalia", "Emeka", "Fumi"
+    rows = [
+        chat(f"Table for {10 + n}, please, name {name}", json.dumps({"name": name, "n": 10 + n}))
+        for n, name in enumerate(names)
+    ]
+    augmenter = Augmenter(rows, tiny_tokenizer(), has_labels=False)
+    varied = [x["messages"] for x in map(augmenter.vary, rows * 10) if x]
+    answers = [json.loads(answer["content"]) for _, answer in varied]
+    for (asked, _), answer in zip(varied, answers, strict=True):
+        assert f" {answer['n']}, " in asked["content"]
+        assert asked["content"].endswith(f"name {answer['name']}")
+    assert len({answer["name"] for answer in answers}) > 20
+    assert any("please" not in asked["content"] for asked, _ in varied)
+
+
+def test_a_label_never_changes():
+    rows = [chat(f"rating {n} from somebody", str(n)) for n in range(5)]
+    augmenter = Augmenter(rows, tiny_tokenizer(), has_labels=True)
+    pairs = [(row, varied) for row in rows * 20 if (varied := augmenter.vary(row))]
+    assert pairs and all(row["messages"][1] == varied["messages"][1] for row, varied in pairs)

@@ -73,8 +73,8 @@ def same_predictions(examined: ExaminedFile) -> Finding | None:
     if not quantized:
         return _altered(examined, odd, found)
     evidence = (
-        f"At {bits_per_weight(examined.shards):.2f} bits a weight, {_measured(examined)} (the limit "
-        f"is {DAMAGED_KLD:.2f}). {worst_tensors(odd or found)}"
+        f"At {bits_per_weight(examined.shards):.2f} bits a weight, {_measured(examined)} (the "
+        f"limit is {DAMAGED_KLD:.2f}). {worst_tensors(odd or found)}"
     )
     if odd:
         evidence += " That is more than rounding explains."

@@ -118,8 +118,8 @@ def stops_by_luck(examined: ExaminedFile) -> Finding | None:
     return Finding(
         Cause.WRONG_EOS,
         f"Turns end at {_named(examined, closer)}, but {EOS} is "
-        f"{_named(examined, examined.facts.eos)}. This llama.cpp stops at both, as {stopped} replies "
-        "did. A program that goes by the key alone would run on.",
+        f"{_named(examined, examined.facts.eos)}. This llama.cpp stops at both, as {stopped} "
+        "replies did. A program that goes by the key alone would run on.",
         f"If replies run on there, add {quote(examined.tokens[closer])} to its stop words, or set "
         f"{EOS} to {closer}.",
         fault=False,

@@ -22,8 +22,8 @@ def steps(folder):
     return [line["step"] for line in read_metrics(folder)]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("rank", [0, 4])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rank", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_kill_9_at_any_moment_and_the_same_command_gives_the_same_bits(launch, precision, rank):
     job = (*JOB, f"precision={precision}", f"model.lora_rank={rank}", "model.lora_dropout=0.1")
     unbroken = launch(*job, "store=other")
@@ -67,7 +67,7 @@ def test_two_copies_of_one_command_train_once(launch):
     assert sorted(run.wait().result["train"]["reused"] for run in runs) == [False, True]
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_two_processes_give_one_processs_losses(launch, strategy):
     # 27 rows: an epoch's steps take 13, 13 and 1, so the last leaves one process with nothing.
     job = ("trainer.global_batch_size=13", "trainer.max_steps=5", "trainer.micro_tokens=60")

@@ -32,6 +32,7 @@ def disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_in_any_stage_is_named_and_the_same_command_goes_on(launch, disk):
     folder, remount = disk
     job = f"store={folder}", "gguf_eval.quant=F32"
@@ -75,6 +76,7 @@ def survivors(mark):
     return found
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_every_stage_leaves_no_process_and_costs_no_result(launch):
     mark, job = uuid.uuid4().hex, (*EVERY_STAGE, "logger=wandb")
     stages = "records tokens train export replies imatrix quantize general_text sensitivity"

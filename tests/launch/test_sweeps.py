@@ -47,7 +47,9 @@ def test_a_failed_job_is_a_marked_row_and_the_others_finish(launch):
     assert "2 of 3 jobs failed" in sweep.output
 
 
-@pytest.mark.parametrize("launcher", ["joblib", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ray", "local"))])
+@pytest.mark.parametrize(
+    "launcher", ["joblib", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ray", "local"))]
+)
 def test_jobs_side_by_side_share_one_training(launch, launcher):
     # Keep Ray on this machine. Without this file it asks cloud metadata servers where it runs.
     (launch.root / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

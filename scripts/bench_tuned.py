@@ -57,6 +57,7 @@ def main() -> None:
     add("--levels", nargs="+", default=["Q4_0", "Q4_K_M", "Q2_K"])
     add("--texts", nargs="+", choices=TEXTS, default=["test"])
     add("--tokens", type=int, default=QuantizingConfig().tuning_tokens)
+    add("--trained", action="store_true", help="also try gguf_eval.method=trained")
     add("--sized", action="store_true", help="also try gguf_eval.target_mb at each level's size")
     add("--autoround", help='also run AutoRound with these options, as in "--iters 40"')
     add("--work", type=Path, default=Path("outputs/bench_imatrix"))
@@ -71,6 +72,8 @@ def main() -> None:
         size = theirs.stat().st_size
         sized = replace(cfg, target_mb=size / 1e6)
         makers = {level: partial(bench.ours, level, cfg)}
+        if args.trained:
+            makers[f"trained {level}"] = partial(bench.ours, level, replace(cfg, method="trained"))
         if args.sized:
             makers[sized.sized_level] = partial(bench.ours, sized.sized_level, sized)
         if args.autoround:

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from cogexp.chat.sandbox import TemplateError, render_chat
-from cogexp.doctor import examined, templates
+from cogexp.doctor import examined_file, templates
 from cogexp.doctor.examine import examine
 from cogexp.doctor.formats import FORMATS, Format
 from cogexp.doctor.replies import Talk, defect
@@ -39,7 +39,7 @@ def test_a_template_reaches_no_files_and_little_memory(template, tmp_path):
 
 
 def test_a_template_that_never_ends(talker, broken, monkeypatch):
-    monkeypatch.setattr(examined, "_TEMPLATE_SECONDS", 1)
+    monkeypatch.setattr(examined_file, "_TEMPLATE_SECONDS", 1)
     loops = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
     [finding] = examine(edit(talker, broken, {TEMPLATE: loops})).findings
     assert finding.cause == "wrong_chat_template" and "was stopped" in finding.evidence

@@ -66,5 +66,9 @@ class MappedRows(Mapped[T]):
     ) -> None:
         from datasets.table import MemoryMappedTable
 
-        table = MemoryMappedTable.from_file(str(path))
-        super().__init__(len(indices), lambda at: convert(table.fast_slice(int(indices[at]), 1)))
+        self._table = MemoryMappedTable.from_file(str(path))
+        self._places, self._convert = indices, convert
+        super().__init__(len(indices), self._row)  # a lambda could not be pickled for a worker
+
+    def _row(self, at: int) -> T:
+        return self._convert(self._table.fast_slice(int(self._places[at]), 1))

@@ -30,7 +30,8 @@ def load(*arguments):
 
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_file_gives_a_valid_config(choice):
-    assert load(choice).optimizer.lr > 0
+    needed = ["objective.teacher=teacher"] if choice == "objective=distill" else []
+    assert load(choice, *needed).optimizer.lr > 0
 
 
 def test_groups_and_keys_reach_their_typed_fields():

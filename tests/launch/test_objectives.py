@@ -53,8 +53,8 @@ def test_of_a_gguf_teacher_the_replies_alone_are_learnt(launcher, teacher):
 def test_dpo_turns_the_preference_and_is_picked_by_it(launcher, teacher):
     rows = [{"prompt": x["note"], "chosen": "attack", "rejected": x["y"]} for x in ROWS]
     (launcher.root / "pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    job = "data.path=pairs.jsonl", "objective=dpo", f"model.name={teacher}", "trainer.max_steps=15"
-    run = launcher(*JOB, *job)
+    job = "+experiment=dpo", "data.path=pairs.jsonl", f"model.name={teacher}"
+    run = launcher(*JOB, *job, "trainer.max_steps=15")
     before, after = (x["scores"] for x in (run.result["untrained"], run.result["quants"][0]))
     assert [x["preference_accuracy"]["value"] for x in (before, after)] == [0, 1]
     assert run.result["pick"]["metric"] == "preference_accuracy"

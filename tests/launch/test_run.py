@@ -265,7 +265,8 @@ def test_a_model_that_llama_cpp_cannot_load_is_told_before_training(launch, llam
     assert "attn_k.weight' has wrong shape" in launch("model.name=phi", code=1).output
     assert launch.made("train") == 0
     launch("model.name=phi", TRAIN_ONLY)
-    assert "cannot be tuned" in launch("model.name=phi", "gguf_eval.target_mb=1", code=2).output
+    refused = launch("model.name=phi", "gguf_eval.target_mb=1", code=2)
+    assert "no family that can be tuned" in refused.output
 
 
 def test_calibration_data_does_not_change_the_model_that_ships(launch):

@@ -25,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--metric", metavar="NAME", help="what to pick by (default: the runs' own, or auto)")
     add(
+        "--against",
+        choices=["best", "full"],
+        help="the best file, or the model before shrinking (default: the runs' own, or best)",
+    )
+    add(
         "--accuracy-tolerance",
         type=float,
         metavar="SHARE",

@@ -127,7 +127,7 @@ def usual_scores():
 
 
 def _example(level, method, split, id, outcome, tokens):
-    example = ExampleResult(level, id, method, split, loss=outcome, tokens=tokens)
+    example = ExampleResult(level, id, method, split=split, loss=outcome, tokens=tokens)
     if isinstance(outcome, bool):
         call = '{{"tool": "attack_unit", "args": {{"attacker_ids": [3, 4], "target_id": {}}}}}'
         example.prompt = f"have 3 and 4 take out enemy {id}"

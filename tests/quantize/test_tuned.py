@@ -20,7 +20,7 @@ from cogexp.models import families
 from cogexp.quantize.stage import quantize, within_reach
 from cogexp.quantize.tuned import gradients
 from cogexp.quantize.tuned.network import Network
-from cogexp.quantize.tuned.text import own_packs
+from cogexp.quantize.tuned.text import general_text, own_packs
 from cogexp.store import Store
 from tests.export.models import config_of, random_model, save
 from tests.quantize.test_stage import IDS, split_of, tensor_bytes
@@ -190,3 +190,14 @@ def test_a_description_that_misses_a_multiplier_stops_the_tuner(tmp_path, monkey
     monkeypatch.setitem(families.FAMILIES, "granite", careless)
     with pytest.raises(ModelError, match="cannot be tuned: taken apart"):
         Network(saved("granite", tmp_path)[1], CPU, tied=False)
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("name", ["llama", "granite4", "lfm2"])
+def test_the_general_text_is_drawn_with_all_that_came_before_in_view(name, tmp_path, monkeypatch):
+    model, folder = saved(name, tmp_path)
+    monkeypatch.setattr(torch, "rand", lambda *size, generator: torch.full(size, 0.5))
+    row = general_text(folder, name, 1, CPU, Store(tmp_path / "store"))[0].ids[:24].tolist()
+    mass = model.eval()(torch.tensor([row])).logits[0].softmax(-1).cumsum(-1)
+    medians = (mass < 0.5).sum(-1)
+    assert (medians[1:-1] - torch.tensor(row[2:])).abs().max() <= 1  # a tie may round either way

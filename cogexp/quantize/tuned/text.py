@@ -1,5 +1,6 @@
 """The tokens that a model is tuned on: the user's, and general text that it writes itself."""
 
+import inspect
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
@@ -87,13 +88,16 @@ def _sampled(folder: Path, tokens: int, hardware: Hardware) -> list[list[int]]:
     random, count, rows = torch.Generator().manual_seed(0), -(-tokens // length), []
     firsts = torch.randint(model.config.vocab_size, (count, 1), generator=random)
     lean = lean_forwards(model) if hardware.device.type == "cpu" else {}
+    # transformers is renaming this argument, and a model ignores one that it does not know.
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    cache_name = "cache" if is_renamed else "past_key_values"
     with swapped(lean), console.progress("Writing general text", count * length, "token") as bar:
         for ids in firsts.split(_SIDE_BY_SIDE):
             ids = ids if bos is None else torch.nn.functional.pad(ids, (1, 0), value=bos)
             cache = DynamicCache(config=model.config)
             for at in range(ids.shape[1] - 1 + length):
                 newest = ids[:, at, None].to(hardware.device)
-                output = model(newest, past_key_values=cache, use_cache=True)
+                output = model(newest, use_cache=True, **{cache_name: cache})
                 if at + 1 < ids.shape[1]:
                     continue
                 mass = output.logits[:, -1].float().softmax(-1).cumsum(-1).cpu()

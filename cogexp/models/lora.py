@@ -47,7 +47,9 @@ def add_adapter(model: Any, cfg: ModelConfig, new_tokens: Sequence[int] = ()) ->
         **options,
     )
     try:
-        adapted = get_peft_model(model, config)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings=True")  # the merge unties them
+            adapted = get_peft_model(model, config)
     except ValueError as error:
         raise ModelError(f"model.lora_targets: {first_line(error)}") from error
     adapted.peft_config["default"].base_model_name_or_path = cfg.name  # not the cache's folder

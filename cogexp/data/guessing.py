@@ -67,6 +67,11 @@ class _Column:
         worded = any(re.search(r"[^\W\d_]", text) for text in islice(self.values, 100))
         return self.is_plain and worded and not _BOOKKEEPING.fullmatch(simplify(self.name))
 
+    def is_remark(self, rows: int) -> bool:
+        """Mostly blank, or the same few words throughout: neither questions nor answers."""
+        is_constant = len(self.values) == 1 < self.count and self.length <= _LONGEST_LABEL
+        return is_constant or 2 * self.count < rows
+
 
 def labelled_columns(
     rows: Iterable[Cells], chosen: Mapping[str, str], known: Mapping[str, str], owner: str
@@ -77,7 +82,7 @@ def labelled_columns(
     taken = {known.get(role) for role in ("input", "system")}
     others = [x for x in columns.values() if x.name != asking and x.name not in taken]
     labels = [column for column in others if column.could_be_labels(count)]
-    texts = [x for x in others if x not in labels and x.could_be_text()]
+    texts = [x for x in others if x not in labels and x.could_be_text() and not x.is_remark(count)]
     text = columns.get(asking or "")
     if not asking and len(texts) == 1:
         text = texts.pop()

@@ -260,6 +260,14 @@ def test_texts_and_labels_need_no_mapping_even_when_sorted(header, labels, save)
     assert read(path, columns={"text": header.split(",")[0]})[0] == {"text": rows[0][0]}
 
 
+@pytest.mark.parametrize("remark", [lambda n: "checked", lambda n: f"Ask about {n}" * (n % 7 == 0)])
+@pytest.mark.parametrize("header", ["text,intent", "Review,y"])
+def test_a_column_of_remarks_changes_nothing_in_texts_and_labels(header, remark, save):
+    rows = [(f"Question {n}", "ab"[n % 2] * 3) for n in range(30)]
+    lines = "".join(f"{text},{label},{remark(n)}\n" for n, (text, label) in enumerate(rows))
+    assert read(save("a.csv", f"{header},Remarks\n{lines}")) == [chat(*row) for row in rows]
+
+
 def test_a_small_held_out_file_is_read_as_its_training_file_was(save, tokenizer, store, capsys):
     train = save("a.csv", "text,y\n" + "".join(f"Remark {n},{n % 2}\n" for n in range(20)))
     data = prepare(DataConfig(train, save("b.csv", "text,y\nOther,1\n")), tokenizer, store)

@@ -7,7 +7,7 @@ from cogexp.config.pick import PickConfig
 from cogexp.report.pages.charts.pareto import pareto_front
 from cogexp.report.ranking.comparison import as_json, compare
 from cogexp.report.ranking.runs import load_runs
-from cogexp.results import read_examples, read_result, write_examples, write_result
+from cogexp.results import Score, read_examples, read_result, write_examples, write_result
 from tests.report.made_up import (
     calls,
     usual_scores,
@@ -90,11 +90,17 @@ def test_ties_settle_a_file_only_once_there_are_enough_of_them(tmp_path):
     assert with_examples(35)["status"] == "undecided"
 
 
-def test_a_file_that_cannot_be_separated_is_named_with_no_promise(tmp_path):
+def test_a_file_that_may_be_within_tolerance_is_named_with_no_promise(tmp_path):
     pick = picked(write_run(tmp_path, {"F16": calls(0), "Q8_0": calls(0), "Q4_0": calls(7)}))
     assert (pick["status"], pick["file"]["level"]) == ("decided", "Q8_0")
-    assert "cannot separate Q4_0" in notes(pick)
-    assert "more" not in notes(pick)
+    assert "is behind the best, perhaps by more than 8 points" in notes(pick)
+    assert "cannot separate" not in notes(pick)
+    assert "examples" not in notes(pick)
+
+
+def test_a_file_whose_gap_may_be_nothing_is_not_called_behind(tmp_path):
+    pick = picked(write_run(tmp_path, {"F16": calls(0, 20), "Q4_0": calls(1, 20)}))
+    assert "cannot separate Q4_0" in pick["reason"]
 
 
 def test_a_thousand_examples_refuse_a_file_that_is_six_points_worse(tmp_path):
@@ -126,7 +132,7 @@ def test_the_reference_is_a_decided_pick_only_when_the_rest_are_ruled_out(tmp_pa
     clear = picked(write_run(tmp_path / "a", {"F16": calls(0), "Q2_K": calls(60)}))
     close = picked(write_run(tmp_path / "b", {"F16": calls(0), "Q2_K": calls(13)}))
     assert (clear["status"], close["status"]) == ("decided", "undecided")
-    assert "cannot separate Q2_K" in close["reason"]
+    assert "perhaps by more than 8 points" in close["reason"]
 
 
 def test_loss_breaks_ties_and_a_few_bytes_do_not(tmp_path):
@@ -205,6 +211,21 @@ def test_a_model_with_no_right_call_to_lose_is_ranked_by_loss(tmp_path):
 def test_a_gain_within_noise_is_pointed_out(tmp_path):
     write_run(tmp_path, {"F16": calls(40), "Q4_0": calls(40)}, untrained=calls(41))
     assert "too small" in notes(picked(tmp_path))
+
+
+def test_a_chrf_that_fell_while_the_loss_did_is_not_called_a_gain(tmp_path):
+    write_run(tmp_path, {"F16": [1.9] * 16}, untrained=[2.1] * 16)
+    result, examples = read_result(tmp_path), list(read_examples(tmp_path))
+    result.task.metric = "chrf"
+    result.untrained.scores = {"chrf": Score(0.3, 0.3, 0.3, 16)}
+    result.quants[0].scores = {"chrf": Score(0.2, 0.2, 0.2, 16)}
+    for example in examples:
+        example.scores = {"chrf": 0.2 if example.level == "F16" else 0.3}
+    write_result(tmp_path, result)
+    write_examples(tmp_path, examples)
+    said = notes(picked(tmp_path))
+    assert "does not beat the untrained model's 30.0%" in said
+    assert "gain" not in said
 
 
 @pytest.mark.parametrize(

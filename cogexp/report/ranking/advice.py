@@ -149,9 +149,14 @@ def _on_open_files(ranking: Ranking) -> Iterator[str]:
     for file in sorted(ranking.open_files, key=lambda row: row.gap or 0)[:2]:
         assert file.gap is not None and file.gap_interval is not None
         low, high = (metric.show_gap(end) for end in file.gap_interval)
+        what, best = f"{file.name}, {console.size(file.scores.bytes)},", _the_best(ranking)
+        doubt = (
+            f"{what} is behind {best}, perhaps by more than {metric.show_gap(ranking.tolerance)}"
+            if file.gap_interval[0] > 0
+            else f"These examples cannot separate {what} from {best}"
+        )
         yield (
-            f"These examples cannot separate {file.name}, {console.size(file.scores.bytes)}, from "
-            f"{_the_best(ranking)}: it scored {metric.show_gap(file.gap)} behind, and its true gap "
+            f"{doubt}: it scored {metric.show_gap(file.gap)} behind, and its true gap "
             f"may be anywhere from {low.split()[0]} to {high}."
         )
 
@@ -244,10 +249,12 @@ def _cautions(ranking: Ranking, pick: Row, rows: Sequence[Row]) -> Iterator[str]
     if pick.run.result.train is not None and not pick.run.result.train.steps:
         yield "The model was not trained, so this only chooses a level."
     if ranking.gain_shown is False and ranking.untrained is not None:
-        yield (
-            f"Its gain over the untrained model's {metric.show(ranking.value(ranking.untrained))} "
-            "is too small for these examples to confirm."
-        )
+        before = ranking.value(ranking.untrained)
+        bar = f"the untrained model's {metric.show(before)}"
+        if metric.beats(ranking.value(pick), before):
+            yield f"Its gain over {bar} is too small for these examples to confirm."
+        else:  # only chrF lets such a file be picked
+            yield f"It does not beat {bar}, though training lowered the held-out loss."
     if waiting := sum(row.kind == UNFINISHED for row in rows):
         jobs = "1 job has" if waiting == 1 else f"{waiting} jobs have"
         yield f"This may change: {jobs} not finished."

@@ -93,9 +93,10 @@ def test_ties_settle_a_file_only_once_there_are_enough_of_them(tmp_path):
 def test_a_file_that_may_be_within_tolerance_is_named_with_no_promise(tmp_path):
     pick = picked(write_run(tmp_path, {"F16": calls(0), "Q8_0": calls(0), "Q4_0": calls(7)}))
     assert (pick["status"], pick["file"]["level"]) == ("decided", "Q8_0")
-    assert "is behind the best, perhaps by more than 8 points" in notes(pick)
+    assert "Q4_0, 92.0 MB, is behind the best, perhaps by more than 8 points" in notes(pick)
     assert "cannot separate" not in notes(pick)
     assert "examples" not in notes(pick)
+    assert notes(pick).count("more") == 1  # the one above: nothing is promised
 
 
 def test_a_file_whose_gap_may_be_nothing_is_not_called_behind(tmp_path):
@@ -132,7 +133,7 @@ def test_the_reference_is_a_decided_pick_only_when_the_rest_are_ruled_out(tmp_pa
     clear = picked(write_run(tmp_path / "a", {"F16": calls(0), "Q2_K": calls(60)}))
     close = picked(write_run(tmp_path / "b", {"F16": calls(0), "Q2_K": calls(13)}))
     assert (clear["status"], close["status"]) == ("decided", "undecided")
-    assert "perhaps by more than 8 points" in close["reason"]
+    assert "Q2_K, 88.0 MB, is behind the best, perhaps by more than 8 points" in close["reason"]
 
 
 def test_loss_breaks_ties_and_a_few_bytes_do_not(tmp_path):

@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cache
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -116,4 +118,13 @@ def _users_module(name: str) -> ModuleSpec | None:
 def _is_library(path: Path) -> bool:
     ours, standard = Path(__file__).parents[1], Path(inspect.__file__).parent
     installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return installed or path.is_relative_to(ours) or path.is_relative_to(standard)
+    if installed or path.is_relative_to(ours) or path.is_relative_to(standard):
+        return True
+    return any(part.name in _installed_in(part.parent) for part in (path, *path.parents))
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    """What `pip install --target` put there. Following torch's imports would take minutes."""
+    records = (path.read_text(encoding="utf-8") for path in folder.glob("*.dist-info/RECORD"))
+    return {re.split("[/,]", line)[0] for record in records for line in record.splitlines()}

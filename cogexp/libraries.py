@@ -9,7 +9,7 @@ from cogexp.errors import ConfigError
 
 
 def quieten() -> None:
-    """Turn off libraries' advice and bars, unless the user's environment asks for them.
+    """Turn off libraries' advice, bars and Hub kernels, unless the environment asks for them.
 
     Libraries read these on import, so commands call this first.
     """
@@ -21,6 +21,8 @@ def quieten() -> None:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",  # transformers' bars go by this one too
         "HF_HUB_VERBOSITY": "error",
         "WANDB_SILENT": "true",
+        # On a GPU, each train() and eval() would swap layers for code that it fetches from the Hub.
+        "USE_HUB_KERNELS": "NO",
     }.items():
         os.environ.setdefault(name, value)
     logging.getLogger("gguf").setLevel(logging.ERROR)

@@ -112,8 +112,7 @@ class Checks:
         exact = gradient(Objective(model, hardware.device), nullcontext)
         gap = float((gradient(fast, hardware.autocast) - exact).norm() / exact.norm())
         assert gap < TOLERANCE[precision], f"the gradient is off by {gap:.2%}"
-        without = ", without flex attention" * (not fast.with_flex)
-        return f"gradient within {gap:.3%}{without}"
+        return f"gradient within {gap:.3%}"
 
     def fast_path(self, kind: str, precision: str, count: int = 6) -> str:
         return self.twins(self.model(kind), self.rows(count), SFT, precision)
@@ -279,6 +278,7 @@ def main() -> int:
                 for x in list(SHAPES)[1:]
             },
             "fast path, one row": partial(own.fast_path, "qwen3", hardware.precision, 1),
+            "fast path, many rows": partial(own.fast_path, "llama", hardware.precision, 32),
             "LoRA": own.lora,
             **{x: partial(own.loss, x) for x in ("distill", "dpo")},
             "resume": own.resume,

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from cogexp.compute import fused, kernels
 from cogexp.compute.packing import Pack
 
-_FLEX_TILE = 128
 PACKED = "cogexp_packed"  # the value of `attn_implementation` that selects it
 
 # Small enough that a block's scores stay in the processor's cache, and that little of the work
 # above the causal diagonal is done; large enough for efficient matrix products.
-_BLOCK_QUERIES = {"cpu": 64, "cuda": 1024, "mps": 512}
+_BLOCK_QUERIES = {"cpu": 64, "cuda": 2048, "mps": 512}
+_BIAS_ALIGNMENT = 16  # or CUDA's kernel would be given a padded copy, in every layer
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,11 @@ class Block:
 class Layout:
     """Who attends to whom in one pack. Worked out once, and used by every layer."""
 
-    def __init__(self, pack: Pack, device: torch.device, with_flex: bool = True) -> None:
-        """Without flex attention, a GPU takes the blocks too, which need no compiler."""
-        self.with_flex = with_flex
+    def __init__(self, pack: Pack, device: torch.device) -> None:
         self.pack = pack
         self.device = device
         self.blocks = cache(self._blocks)
-        self.block_mask = cache(self._block_mask)
+        self.masks = cache(self._masks)
 
     @cached_property
     def parents(self) -> Tensor:
@@ -55,7 +53,7 @@ class Layout:
     def tree(self) -> tuple[Tensor, Tensor]:
         """Ends and positions. A kernel may ask about places up to the next multiple of its tile."""
         ends, positions = (
-            torch.from_numpy(np.pad(values, (0, -len(values) % _FLEX_TILE))).to(
+            torch.from_numpy(np.pad(values, (0, -len(values) % fused.TILE))).to(
                 self.device, torch.int32
             )
             for values in (self.pack.ends, self.pack.positions)
@@ -78,13 +76,20 @@ class Layout:
             blocks.append(Block(slice(start, stop), keys_there, first_masked, bias_there))
         return blocks
 
-    def _block_mask(self, window: int | None) -> BlockMask:
-        length, (ends, positions) = len(self.pack.ends), self.tree
-
-        def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return _sees(query, key, ends, positions, window)
-
-        return create_block_mask(sees, None, None, length, length, self.device)
+    def _masks(self, window: int | None, dtype: torch.dtype) -> list[tuple[Any, Tensor]]:
+        """For each stretch of queries, its keys and a bias [queries, keys], made on the device."""
+        length, size, masks = len(self.pack.ends), _BLOCK_QUERIES[self.device.type], []
+        for start in range(0, length, size):
+            stop = min(start + size, length)
+            wanted = np.flatnonzero(self.pack.ends[:stop] > start)
+            keys = torch.from_numpy(wanted).to(self.device)
+            queries = torch.arange(start, stop, device=self.device)[:, None]
+            shape = stop - start, len(keys) + -len(keys) % _BIAS_ALIGNMENT
+            bias = keys.new_zeros(shape, dtype=dtype)[:, : len(keys)]
+            bias.masked_fill_(~_sees(queries, keys, *self.tree, window), -torch.inf)
+            is_unbroken = stop - wanted[0] == len(wanted)  # and so needs no copy
+            masks.append((slice(int(wanted[0]), stop) if is_unbroken else keys, bias))
+        return masks
 
 
 def _sees(query: Any, key: Any, ends: Any, positions: Any, window: int | None) -> Any:
@@ -113,13 +118,9 @@ def packed_attention(
         return fused.Attention.apply(
             query, key, value, packed_layout.tree, scaling, sliding_window
         ), None
-    # Under one tile, flex attention takes a decoding kernel that some ratios of heads lack.
-    if query.is_cuda and packed_layout.with_flex and not dropout and query.shape[2] >= _FLEX_TILE:
-        # Under autocast, the rotary embedding leaves queries and keys in fp32.
-        query, key = query.to(value.dtype), key.to(value.dtype)
-        mask = packed_layout.block_mask(sliding_window)
-        output = _flex()(query, key, value, block_mask=mask, scale=scaling, enable_gqa=True)
-        return output.transpose(1, 2).contiguous(), None
+    if query.is_cuda:
+        masks = packed_layout.masks(sliding_window, value.dtype)
+        return masked_attention(query, key, value, masks, scaling, dropout), None
     with torch.autocast(query.device.type, enabled=False):
         blocks = packed_layout.blocks(sliding_window)
         return _BlockAttention.apply(query, key, value, blocks, scaling, dropout), None
@@ -128,9 +129,32 @@ def packed_attention(
 AttentionInterface.register(PACKED, packed_attention)
 
 
-@cache
-def _flex() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
+def attend(*arguments: Any, scale: float | None) -> Tensor:
+    """torch's attention, without cuDNN's kernel, which makes a plan for each new length."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return torch.nn.functional.scaled_dot_product_attention(*arguments, scale=scale)
+
+
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    masks: list[tuple[Any, Tensor]],
+    scaling: float,
+    dropout: float,
+) -> Tensor:
+    """torch's own kernel, which unlike flex attention is compiled for no shape or precision."""
+    group = query.shape[1] // key.shape[1]
+    # Under autocast, the rotary embedding leaves queries and keys in fp32.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    key, value = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
+    parts = [
+        attend(own, key[:, :, keys], value[:, :, keys], bias, dropout, scale=scaling).transpose(
+            1, 2
+        )
+        for own, (keys, bias) in zip(query.split(len(masks[0][1]), 2), masks, strict=True)
+    ]
+    return torch.cat(parts, 1) if parts[1:] else parts[0]
 
 
 class _BlockAttention(torch.autograd.Function):

@@ -21,11 +21,16 @@ from cogexp.models.families import MLP, family_of
 Forward = Callable[..., Tensor]
 
 
-def lean_forwards(model: Any) -> dict[nn.Module, Forward]:
+def lean_forwards(model: Any, device: torch.device) -> dict[nn.Module, Forward]:
     """A replacement for each module that has one. Subclasses have none: they may differ."""
     forwards: dict[nn.Module, Forward] = {}
     family = family_of(model.config)
     llama_like = family is not None and family.llama_like
+    if device.type != "cpu":
+        # A GPU waits for Python, so what counts there is the number of calls.
+        norms = (x for x in model.modules() if type(x).__name__.endswith("RMSNorm"))
+        wanted = llama_like and device.type == "cuda"
+        return {x: partial(_one_call_norm, x) for x in norms if wanted and "forward" not in vars(x)}
     for module in model.modules():
         kind = type(module)
         name = kind.__name__ if kind.__module__.startswith("transformers.") else None
@@ -97,6 +102,11 @@ def rms_norm(module: Any, hidden: Tensor) -> Tensor:
     return _RmsNorm.apply(hidden, module.weight, module.variance_epsilon, compute_dtype(hidden))
 
 
+def _one_call_norm(module: Any, hidden: Tensor) -> Tensor:
+    weight, dtype = module.weight.to(hidden.dtype), compute_dtype(hidden)
+    return nn.functional.rms_norm(hidden, weight.shape, weight, module.variance_epsilon).to(dtype)
+
+
 def gated_mlp(readers: Sequence[nn.Module], down: Any, hidden: Tensor) -> Tensor:
     outputs = [reader(hidden) for reader in readers]
     gate, up = outputs if outputs[1:] else outputs[0].chunk(2, -1)
@@ -111,6 +121,11 @@ def gated_mlp(readers: Sequence[nn.Module], down: Any, hidden: Tensor) -> Tensor
 
 
 def _rotary(usual: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    if query.is_cuda and cos.shape[-1] == query.shape[-1]:
+        # A roll in place of two slices, whose backward passes would each fill a tensor.
+        half, cos, sin = query.shape[-1] // 2, cos[:, None], sin[:, None]
+        signed = torch.cat([-sin[..., :half], sin[..., half:]], -1)
+        return [torch.addcmul(x * cos, x.roll(half, -1), signed) for x in (query, key)]
     if not kernels.suit(query, key):
         return usual(query, key, cos, sin)
     return fused.Rotate.apply(query, cos, sin), fused.Rotate.apply(key, cos, sin)

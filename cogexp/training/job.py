@@ -14,6 +14,7 @@ from cogexp.compute.device import Hardware
 from cogexp.compute.heap import release_memory
 from cogexp.config import targets
 from cogexp.data.examples import Example, sample_indices
+from cogexp.data.summary import counted
 from cogexp.errors import ConfigError
 from cogexp.loggers import Logger
 from cogexp.models.logits import Witness
@@ -122,9 +123,9 @@ class TrainingJob:
         steps = cfg.trainer.max_steps or math.ceil(cfg.trainer.epochs * batches.steps_per_epoch)
         trained = sum(weight.numel() for weight in trainable(model).values())
         console.say(
-            f"Training {trained:,} of {count_parameters(model):,} parameters for {steps} steps "
-            f"of {cfg.trainer.global_batch_size} examples, on {hardware.device} in "
-            f"{hardware.precision}."
+            f"Training {trained:,} of {count_parameters(model):,} parameters for "
+            f"{counted(steps, 'step')} of {cfg.trainer.global_batch_size} examples, "
+            f"on {hardware.device} in {hardware.precision}."
         )
         if steps < _FEW_STEPS and not cfg.trainer.max_steps:
             epochs = math.ceil(3 * _FEW_STEPS / batches.steps_per_epoch)

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.nn.attention.flex_attention import flex_attention
 
 from cogexp.compute import attention, matmul, packing
 from cogexp.compute.device import Hardware
@@ -61,9 +60,9 @@ def test_loss_and_every_gradient_are_those_of_transformers(family, shared):
 
 
 @needs_cuda
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_gives_the_same_gradients(family):
-    model = random_model(family, **{"n_embd": 64} if family == "gpt2" else {"head_dim": 16}).cuda()
+    model = random_model(family).cuda()
     objective = PackedObjective(model, torch.device("cuda"))
     assert_as_transformers(model, objective, random_examples(0, shared=True))
 
@@ -155,17 +154,16 @@ def test_attention_dropout_has_the_right_gradient():
     assert value(0).item() != pytest.approx(value(0, dropout=0).item())
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("window", [None, 9])
-def test_the_mask_for_cuda_means_what_the_blocks_do(window):
+def test_the_masks_for_cuda_mean_what_the_blocks_do(window):
     layout = attention.Layout(packing.pack(random_examples(4, shared=True)), CPU)
     inputs = [torch.randn(1, heads, len(layout.pack.ids), 8) for heads in (4, 2, 2)]
     ours, _ = attention.packed_attention(
-        None, *inputs, None, packed_layout=layout, sliding_window=window
+        None, *inputs, None, packed_layout=layout, scaling=0.3, sliding_window=window
     )
-    with torch.compiler.set_stance("force_eager"):
-        flex = flex_attention(*inputs, block_mask=layout.block_mask(window), enable_gqa=True)
-    torch.testing.assert_close(ours, flex.transpose(1, 2))
+    masks = layout.masks(window, torch.float32)
+    assert {type(keys) for keys, _ in masks} == {slice, torch.Tensor}
+    torch.testing.assert_close(ours, attention.masked_attention(*inputs, masks, 0.3, 0.0))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,6 +4,7 @@ The model's weights are always exactly what the file would hold. Behind each int
 real number, which gathers the gradients as if rounding were not there (straight-through).
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -81,15 +82,15 @@ class OnGrid:
 class GridAdam(torch.optim.AdamW):
     def __init__(self, matrices: Sequence[OnGrid], others: Sequence[Tensor], rates: Rates) -> None:
         self._matrices = matrices
-        groups = [{"params": list(others), "lr": rates.others}]
+        by_rate = defaultdict(list, {rates.others: list(others)})  # each group costs a call
         for matrix in matrices:
             grid = matrix.grid
             step = (grid.levels[-1] - grid.levels[0]) / (len(grid.levels) - 1)
             own = (rates.levels * step, rates.scales, rates.levels)
-            groups += [
-                {"params": [x], "lr": lr} for x, lr in zip(matrix.latents(), own, strict=False)
-            ]
+            for latent, rate in zip(matrix.latents(), own, strict=False):
+                by_rate[rate].append(latent)
             matrix.settle()
+        groups = [{"params": latents, "lr": rate} for rate, latents in by_rate.items()]
         # Gradients in steps of a grid are tiny, and the usual epsilon would drown them.
         super().__init__(groups, betas=(0.9, 0.99), eps=1e-14, weight_decay=0.0, fused=True)
 

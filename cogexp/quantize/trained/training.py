@@ -19,6 +19,7 @@ from cogexp.compute.heap import release_memory
 from cogexp.config.optimizer import OptimizerConfig
 from cogexp.config.trainer import TrainerConfig
 from cogexp.data.examples import Example, Split
+from cogexp.data.summary import counted
 from cogexp.llama.header import read_header
 from cogexp.models.families import family_of
 from cogexp.quantize.calibration import shuffled_examples
@@ -76,7 +77,7 @@ class GridTraining:
             batches = ShuffledBatches(examples, rows, seed=0)
             steps = min(math.ceil(tokens / length / rows), _MOST_EPOCHS * batches.steps_per_epoch)
             console.say(
-                f"Training {self.path.stem} on its grid for {steps} steps of {rows} examples."
+                f"Training {self.path.stem} on its grid: {counted(steps, 'step')} of {rows} rows."
             )
             self._train(batches, steps, rates, work)
         release_memory()

@@ -206,7 +206,7 @@ class Network:
         weights[predictors], weights[positions == 0] = 1, _FIRST_WEIGHT
         inputs = {
             "position_ids": positions[None],
-            "packed_layout": Layout(row, self.device, with_flex=False),
+            "packed_layout": Layout(row, self.device),
         }
         return Batch(ids, predictors.unique(), weights, inputs, {})
 

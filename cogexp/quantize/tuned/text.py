@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, DynamicCache
 from cogexp import console
 from cogexp.chat.renderer import added_bos
 from cogexp.compute import packing
+from cogexp.compute.attention import attend
 from cogexp.compute.device import Hardware
 from cogexp.compute.layers import lean_forwards, swapped
 from cogexp.data.examples import Example, Split
@@ -87,7 +88,7 @@ def _sampled(folder: Path, tokens: int, hardware: Hardware) -> list[list[int]]:
     length = min(_ROW_TOKENS, model.config.max_position_embeddings - 2)
     random, count, rows = torch.Generator().manual_seed(0), -(-tokens // length), []
     firsts = torch.randint(model.config.vocab_size, (count, 1), generator=random)
-    lean = lean_forwards(model) if hardware.device.type == "cpu" else {}
+    lean = lean_forwards(model, hardware.device)
     # transformers is renaming this argument, and a model ignores one that it does not know.
     is_renamed = "cache" in inspect.signature(model.forward).parameters
     cache_name = "cache" if is_renamed else "past_key_values"
@@ -100,10 +101,10 @@ def _sampled(folder: Path, tokens: int, hardware: Hardware) -> list[list[int]]:
                 output = model(newest, use_cache=True, **{cache_name: cache})
                 if at + 1 < ids.shape[1]:
                     continue
-                mass = output.logits[:, -1].float().softmax(-1).cumsum(-1).cpu()
-                drawn = torch.rand(len(ids), 1, generator=random) * mass[:, -1:]
+                mass = output.logits[:, -1].float().softmax(-1).cumsum(-1)
+                drawn = torch.rand(len(ids), 1, generator=random).to(mass) * mass[:, -1:]
                 newest = torch.searchsorted(mass, drawn).clamp_(max=mass.shape[1] - 1)
-                ids = torch.cat([ids, newest], 1)
+                ids = torch.cat([ids, newest.cpu()], 1)
                 bar.update(len(ids))
             rows += ids.tolist()
     return rows
@@ -120,7 +121,7 @@ def _one_token_attention(
 ) -> tuple[Tensor, None]:
     """The heads that share a key head are taken as its queries, so that no key is repeated."""
     folded = query.reshape(*key.shape[:2], -1, query.shape[-1])
-    mixed = torch.nn.functional.scaled_dot_product_attention(folded, key, value, scale=scaling)
+    mixed = attend(folded, key, value, scale=scaling)
     return mixed.reshape(len(query), 1, query.shape[1], -1), None
 
 

@@ -44,21 +44,16 @@ def choose_objective(
     if not fast:
         return plain
     reason = _known_obstacle(model, longest)
-    # Flex attention is compiled for each shape and precision, and has no kernel for some.
-    for with_flex in [True, False][: 1 + (hardware.device.type == "cuda")] * (reason is None):
+    if reason is None:
         try:
-            packed = PackedObjective(model, hardware.device, with_flex)
-            reason = _difference(
-                plain, packed, _probes(model, examples, longest, hardware), hardware
-            )
+            packed = PackedObjective(model, hardware.device)
+            reason = _difference(plain, packed, _probes(model, examples, longest), hardware)
         except Exception as error:  # any model may come here, and fail in any way
             if is_out_of_memory(error):
                 raise
             reason = first_line(error)
-        if reason is None:
-            return packed
-        if with_flex and hardware.device.type == "cuda":
-            console.say(f"Trying the fast path without flex attention: {reason}.")
+    if reason is None:
+        return packed
     console.say(f"Training on padded rows, since the fast path does not suit this model: {reason}.")
     return plain
 
@@ -84,9 +79,7 @@ def _known_obstacle(model: nn.Module, longest: int) -> str | None:
     return None
 
 
-def _probes(
-    model: nn.Module, examples: Sequence[Example], longest: int, hardware: Hardware
-) -> list[Example]:
+def _probes(model: nn.Module, examples: Sequence[Example], longest: int) -> list[Example]:
     """Short rows of real tokens: two that share a prefix, and one apart.
 
     The first reaches past any attention window that the data reaches past.
@@ -99,11 +92,9 @@ def _probes(
     first = np.resize(tokens, min(reach + _PROBE_TOKENS, longest))
     second = np.concatenate([first[: short // 2], tokens[::-1]])[:short]
     third = np.resize(tokens[len(tokens) // 2 :], max(short - 5, 2))
-    # A GPU's kernel is used from one tile on, so the row must reach that.
-    more = [np.roll(third, shift) for shift in range(1, 5)] * (hardware.device.type == "cuda")
     return [
         Example(ids, np.arange(len(ids)) >= max(len(ids) - 3 * short // 4, 1))
-        for ids in (first, second, third, *more)
+        for ids in (first, second, third)
     ]
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,14 +21,12 @@ from cogexp.training.objective import Objective
 
 
 class PackedObjective(Objective):
-    def __init__(self, model: nn.Module, device: torch.device, with_flex: bool = True) -> None:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__(model, device)
-        self.with_flex = with_flex
         inner = without_adapter(model)
         family = family_of(inner.config)
         self._logit_scale = family.multipliers(inner.config).logits if family else 1.0
-        # A GPU's own kernels are already fused, and there Python's overhead would dominate.
-        self._forwards = layers.lean_forwards(inner) if device.type == "cpu" else {}
+        self._forwards = layers.lean_forwards(inner, device)
         parts = family.parts(inner) if family else []
         for body in (inner.get_submodule(x.body) for x in parts if x.kind == CONVOLUTION):
             self._forwards[body] = partial(self._convolution, body)
@@ -58,8 +57,8 @@ class PackedObjective(Objective):
             torch.from_numpy(values).to(self.device)
             for values in (pack.ids, pack.positions, pack.predictors, pack.labels)
         )
-        model, self._layout = without_adapter(self.model), Layout(pack, self.device, self.with_flex)
-        self._predicting = predictors.unique()
+        model, self._layout = without_adapter(self.model), Layout(pack, self.device)
+        self._predicting = torch.from_numpy(np.unique(pack.predictors)).to(self.device)
         hidden = model.base_model(
             input_ids=ids[None],
             position_ids=positions[None],

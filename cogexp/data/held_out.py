@@ -1,21 +1,27 @@
 """Holding out a seeded share of the records, with no copy of them left in training."""
 
 import hashlib
+import re
+from collections import Counter
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from cogexp.data.examples import are_labels
 from cogexp.data.records import Records
 
 _ROWS_TO_SPARE_ONE = 5
+_MOST_ALIKE = 8  # more rows than this with one rarest word share a topic, not a phrasing
 
 
-def choose_held_out(records: Records, fraction: float, seed: int) -> NDArray[np.bool_]:
+def choose_held_out(
+    records: Records, fraction: float, seed: int, by_wording: bool = False
+) -> NDArray[np.bool_]:
     """Which records to hold out. It goes by their content, so a few new rows move few others."""
     wanted = max(1, round(len(records) * fraction)) if fraction else 0
     # Rows that ask the same go together. Where all of them do, only equal rows can.
-    for groups in (records.prompts, records.digests):
+    for groups in (_wordings(records) if by_wording else records.prompts, records.digests):
         _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
         order = np.argsort(_lots(groups[_stretch_starts(records, wanted)], seed), kind="stable")
         order = order[sizes[group_of[order]] <= max(wanted, len(records) // 2)]
@@ -23,6 +29,22 @@ def choose_held_out(records: Records, fraction: float, seed: int) -> NDArray[np.
         if chosen.any() and not chosen.all():
             return _covering(chosen, records.answers, group_of, order)
     return np.zeros(len(records), bool)
+
+
+def _wordings(records: Records) -> NDArray[np.uint64]:
+    """The same for rows whose questions have the same rarest word, which is then new when asked."""
+    questions = (
+        " ".join(x["content"] for x in record.get("messages", ()) if x["role"] == "user")
+        for record, _ in records.stream()
+    )
+    worded = [sorted(set(re.findall(r"[^\W\d]+", text.lower()))) for text in questions]
+    counts = Counter(word for words in worded for word in words)
+    rarest = [min(words, key=counts.__getitem__, default="") for words in worded]
+    alike, digests = Counter(rarest), records.prompts.copy()
+    for at, word in enumerate(rarest):
+        if word and alike[word] <= _MOST_ALIKE:
+            digests[at] = xxhash.xxh64_intdigest(word.encode())
+    return digests
 
 
 def _covering(

@@ -116,19 +116,24 @@ def _read_parts(cfg: DataConfig, store: Store, needs: Needs) -> dict[str, Record
         parts[TEST] = parts.pop(HELD_OUT)
     for name in [x for x in (HELD_OUT, TEST)[: 1 + needs.validation] if x not in parts]:
         rest, fraction = parts[TRAINING], cfg.eval_fraction
-        if needs.validation and fraction:
+        is_few = needs.validation and 0 < fraction * len(rest) < _ROWS_TO_CHOOSE_BY
+        if is_few:
             fraction = max(fraction, min(_ROWS_TO_CHOOSE_BY / len(rest), _MOST_SPARED))
-        if (chosen := _held_out(rest, fraction, cfg.split_seed, needs)).any():
+        # Few rows repeat few phrasings, which even a model that knows no language can learn.
+        by_wording = is_few and name == HELD_OUT
+        if (chosen := _held_out(rest, fraction, cfg.split_seed, needs, by_wording)).any():
             parts |= {TRAINING: rest.where(~chosen), name: rest.where(chosen)}
     return {name: parts[name] for name in (TRAINING, HELD_OUT, TEST) if name in parts}
 
 
-def _held_out(records: Records, fraction: float, seed: int, needs: Needs) -> NDArray[np.bool_]:
+def _held_out(
+    records: Records, fraction: float, seed: int, needs: Needs, by_wording: bool
+) -> NDArray[np.bool_]:
     """Scores are against the user's own answers, wherever there are any."""
     own = ~records.unanswered if needs.answer else np.ones(len(records), bool)
     own |= not own.any()
     chosen = np.zeros(len(records), bool)
-    chosen[own] = choose_held_out(records.where(own), fraction, seed)
+    chosen[own] = choose_held_out(records.where(own), fraction, seed, by_wording)
     return chosen | (~own & np.isin(records.prompts, records.prompts[chosen]))
 
 

@@ -13,11 +13,13 @@ from typing import Any
 
 from cogexp.data.examples import Record
 
-VERSION = 1
+VERSION = 2
 _WORD = re.compile(r"\w+")
+_SPACED = re.compile(r"(\w+)( ?)")
 _ALWAYS = 0.9  # a word is copied if its prompt has it in this share of the answers that have it
 _RARE = 0.01  # of the rows
 _SWAPPED, _MISTYPED, _JOINED = 0.7, 0.12, 0.4
+_DROPPED, _REPLACED = 0.07, 0.08  # of a prompt's other words
 
 
 class Augmenter:
@@ -38,6 +40,7 @@ class Augmenter:
         texts = tokenizer.batch_decode([[id] for id in range(len(tokenizer))])
         words = {x.strip().lower() for x in texts if re.fullmatch(r" ?[A-Za-z][a-z]{1,9}", x)}
         self._words = sorted(words)
+        self._own_words = [x for row in records for x in sorted(_words(row, "user")) if x.isalpha()]
 
     def vary(self, record: Record) -> Record | None:
         """None if nothing changed."""
@@ -50,11 +53,11 @@ class Augmenter:
         }
 
         def asked(word: str) -> str:
-            return swaps.get(word) or (word if word in answer else self._mistyped(word))
+            return swaps.get(word) or (word if word in answer else self._disturbed(word))
 
         varied = deepcopy(record)
         for holder, key in _texts(varied, "user"):
-            holder[key] = _WORD.sub(lambda x: asked(x[0]), holder[key])
+            holder[key] = _SPACED.sub(lambda x: (new := asked(x[1])) and new + x[2], holder[key])
         for holder, key in _texts(varied, "assistant"):
             holder[key] = _WORD.sub(lambda x: swaps.get(x[0], x[0]), holder[key])
         return None if varied == record else varied
@@ -70,6 +73,13 @@ class Augmenter:
             )
         new = "".join(random.choices(self._words or [word], k=1 + (random.random() < _JOINED)))
         return new.upper() if word[1:].isupper() else new.title() if word[0].isupper() else new
+
+    def _disturbed(self, word: str) -> str:
+        random = self._random
+        if word.isalpha() and (chance := random.random()) < _DROPPED + _REPLACED:
+            source = random.choice([self._own_words, self._words]) or [word]
+            return "" if chance < _DROPPED else random.choice(source)
+        return self._mistyped(word)
 
     def _mistyped(self, word: str) -> str:
         if len(word) < 4 or not word.isalpha() or self._random.random() >= _MISTYPED:

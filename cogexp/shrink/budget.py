@@ -16,7 +16,8 @@ from cogexp.shrink.stage import AUGMENTED_TOKENS, RECOVERY_TOKENS, token_cost
 from cogexp.store import Store
 from cogexp.training.inputs import Inputs
 
-_LEAST_STEPS, _MOST_EPOCHS = 60, 5  # a poor full model would make any small one look good
+# A poor full model teaches poorly, and would make any small one look good.
+_FULL_TOKENS, _MOST_EPOCHS = 500_000, 3
 _OF_THE_PEAK = 0.3  # that a step on short rows reaches
 _TRAINING_SHARE, _SEARCH_SHARE, _SIZES = 0.3, 0.4, 5  # the rest goes to quantizing and scoring
 _FILE = "speed.json"
@@ -28,12 +29,13 @@ def planned(inputs: Inputs) -> Inputs:
     trainer, shrink = cfg.trainer, cfg.shrink
     per_epoch = math.ceil(len(examples) / trainer.global_batch_size)
     usual = math.ceil(trainer.epochs * per_epoch)
-    steps = max(usual, min(_LEAST_STEPS, _MOST_EPOCHS * per_epoch))
+    cost = token_cost(examples, trainer.global_batch_size)
+    affordable = math.ceil(_FULL_TOKENS / cost / trainer.global_batch_size)
+    steps = max(usual, min(affordable, _MOST_EPOCHS * per_epoch))
     if shrink.minutes:
         hardware = choose_hardware(trainer.device, cfg.precision.name)
         per_token = 6 * shape_of(inputs.blueprint.transformers_config()).weights
         tokens = 60 * shrink.minutes * _OF_THE_PEAK * _peak(hardware, inputs.store) / per_token
-        cost = token_cost(examples, trainer.global_batch_size)
         most = math.ceil(_TRAINING_SHARE * tokens / cost / trainer.global_batch_size)
         asking = (cost * len(examples) + AUGMENTED_TOKENS) / 3  # the teacher's pass is forward only
         effort = min(shrink.effort, _SEARCH_SHARE * tokens / (_SIZES * RECOVERY_TOKENS + asking))

@@ -19,6 +19,7 @@ from cogexp.compute.packing import pack
 from cogexp.config.optimizer import OptimizerConfig
 from cogexp.data.examples import Example, are_labels, sample_indices
 from cogexp.data.masking import ChatMasker
+from cogexp.data.summary import counted
 from cogexp.errors import ConfigError
 from cogexp.export.vocabulary import tokenizer_spec
 from cogexp.models.logits import Witness
@@ -46,7 +47,7 @@ from cogexp.training.stage import SavedModel
 VERSION = 1
 # Each recovery costs what it would to train the full model on this many tokens.
 RECOVERY_TOKENS = 60_000
-AUGMENTED_TOKENS, _MOST_COPIES = 100_000, 12
+AUGMENTED_TOKENS, _MOST_COPIES = 200_000, 12
 _MOST_EPOCHS, _USUAL_STEPS = 8, 600
 _TOP_TOKENS, _TEACHER_WEIGHT = 16, 0.5
 _LEAST_BELIEF = math.log(0.1)  # of the teacher in each token of an augmented row's answer
@@ -209,7 +210,9 @@ class Shrinker:
         )
         size = min(max(round(rows / _USUAL_STEPS), least), 4 * least)
         steps, checkpoints = math.ceil(rows / size), Checkpoints(work / "checkpoints", keep=1)
-        console.say(f"Distilling into {weights:,} parameters for {steps} steps of {size} examples.")
+        console.say(
+            f"Distilling into {weights:,} parameters for {counted(steps, 'step')} of {size} rows."
+        )
         plan = Plan(
             model.requires_grad_().train(),
             ShuffledBatches(examples, size, seed=cfg.seed ^ weights % 2**16),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from cogexp.config.data import DataConfig
-from cogexp.data.prepare import prepare, prepare_file, training_texts
+from cogexp.data.prepare import Needs, prepare, prepare_file, training_texts
 from cogexp.errors import DataError
 from cogexp.models.tokenizer import load_tokenizer
 from tests.data.families import family_tokenizer
@@ -251,3 +251,15 @@ def test_the_split_and_the_sample_cover_the_labels_of_a_sorted_file(save, tokeni
 
     assert labels(data.train.records) == set(sizes)
     assert labels(data.eval.records[at] for at in data.eval.sample(11)) == set(sizes) - {"lone"}
+
+
+def test_a_search_on_few_rows_chooses_by_phrasings_that_it_never_trained_on(save, tokenizer, store):
+    verbs = [first + second for first in "abcdefgh" for second in "klmno"]
+    rows = [chat(f"{verb} unit {n}", f"{verb} {n}") for verb in verbs for n in range(3)]
+    paths = {"path": save("a.jsonl", rows), "eval_path": save("b.jsonl", ROWS)}
+    data = prepare(DataConfig(**paths), tokenizer, store, needs=Needs(validation=True))
+    trained, asked = (
+        {row["messages"][0]["content"][:2] for row in part.records}
+        for part in (data.train, data.eval)
+    )
+    assert len(asked) == 8 and trained == set(verbs) - asked

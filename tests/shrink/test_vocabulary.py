@@ -67,3 +67,12 @@ def test_a_label_never_changes():
     augmenter = Augmenter(rows, tiny_tokenizer(), has_labels=True)
     pairs = [(row, varied) for row in rows * 20 if (varied := augmenter.vary(row))]
     assert pairs and all(row["messages"][1] == varied["messages"][1] for row, varied in pairs)
+
+
+def test_words_of_a_question_are_dropped_and_replaced():
+    rows = [chat("can we do it at 9 or so", "yes")]
+    augmenter = Augmenter(rows, tiny_tokenizer(), has_labels=True)
+    varied = [x["messages"][0]["content"].split(" ") for x in map(augmenter.vary, rows * 99) if x]
+    assert all("9" in words and "" not in words[:-1] for words in varied)
+    assert any(len(words) < 8 for words in varied)
+    assert len({word for words in varied for word in words}) > 20

@@ -66,6 +66,7 @@ class Pipeline:
         shipping = Shipping(cfg, blueprint, data, store, self.folder, result, self.examples)
         if cfg.shrink.search:
             check_search(cfg, shipping)
+            result.out_of_time = cfg.shrink.effort < self.cfg.shrink.effort
         shrinker = Shrinker(inputs) if cfg.shrink.is_wanted else None
         model, result.train = train(inputs, self.folder, self.logger, shipping.check_exportable)
         if shrinker and cfg.shrink.search:

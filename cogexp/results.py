@@ -217,7 +217,7 @@ class RunResult:
     pick: Pick | None = None
     origin: Origin = field(default_factory=Origin)
     full: QuantResult | None = None  # before shrinking, where it is not among `quants`
-    out_of_time: bool = False  # shrink.minutes ended a search
+    out_of_time: bool = False  # shrink.minutes ended a search, or cut its training
 
 
 _PARTS = {

@@ -19,7 +19,8 @@ from cogexp.training.inputs import Inputs
 # A poor full model teaches poorly, and would make any small one look good.
 _FULL_TOKENS, _MOST_EPOCHS = 500_000, 3
 _OF_THE_PEAK = 0.3  # that a step on short rows reaches
-_TRAINING_SHARE, _SEARCH_SHARE, _SIZES = 0.3, 0.4, 5  # the rest goes to quantizing and scoring
+# Of the time: the full model's most, and all training's. The rest goes to quantizing and scoring.
+_FULL_SHARE, _TRAINING_SHARE, _SIZES = 0.3, 0.7, 5
 _FILE = "speed.json"
 
 
@@ -36,13 +37,17 @@ def planned(inputs: Inputs) -> Inputs:
         hardware = choose_hardware(trainer.device, cfg.precision.name)
         per_token = 6 * shape_of(inputs.blueprint.transformers_config()).weights
         tokens = 60 * shrink.minutes * _OF_THE_PEAK * _peak(hardware, inputs.store) / per_token
-        most = math.ceil(_TRAINING_SHARE * tokens / cost / trainer.global_batch_size)
+        per_step = cost * trainer.global_batch_size
+        most = math.ceil(_FULL_SHARE * tokens / per_step)
+        left = max(_TRAINING_SHARE * tokens - min(most, steps) * per_step, 0)
         asking = (cost * len(examples) + AUGMENTED_TOKENS) / 3  # the teacher's pass is forward only
-        effort = min(shrink.effort, _SEARCH_SHARE * tokens / (_SIZES * RECOVERY_TOKENS + asking))
+        effort = min(shrink.effort, left / (_SIZES * RECOVERY_TOKENS + asking))
         if most < steps or effort < shrink.effort:
-            console.say(
+            console.warn(
                 f"To keep to shrink.minutes={shrink.minutes:g}, the full model gets "
-                f"{min(most, steps):,} of {steps:,} steps, and shrink.effort is {effort:.2g}."
+                f"{min(most, steps):,} of {steps:,} steps, and each smaller one "
+                f"{effort / shrink.effort if shrink.effort else 1:.0%} of its training. "
+                "With more time, a smaller file may hold."
             )
         steps, shrink = min(most, steps), replace(shrink, effort=effort)
     if trainer.max_steps is None and steps != usual:

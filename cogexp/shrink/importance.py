@@ -30,6 +30,10 @@ def _without(model: Any, dropped: Collection[int]) -> Any:
     return swapped({layers[at]: lambda hidden, *_, **__: hidden for at in dropped})
 
 
+def _given(hidden: Tensor, *_: Any, **__: Any) -> Tensor:
+    return hidden
+
+
 @torch.no_grad()
 def layers_to_keep(
     model: Any, family: Family, count: int, rows: Sequence[Example], hardware: Hardware
@@ -45,16 +49,35 @@ def layers_to_keep(
     objective = choose_objective(model, hardware, rows[:3], longest, fast=True, training=False)
     groups = objective.split(rows, hardware.micro_tokens)
 
-    def loss(dropped: set[int]) -> float:
-        with _without(model, dropped), objective.active(), hardware.autocast():
-            total = sum(objective(group, 1.0).item() for group in groups)
+    layers = decoder_layers(model)
+
+    def run(group: Sequence[Example], dropped: set[int], *more: Any) -> float:
+        with ExitStack() as stack:
+            for each in (_without(model, dropped), *more, objective.active(), hardware.autocast()):
+                stack.enter_context(each)
+            total = objective(group, 1.0).item()
         return total if math.isfinite(total) else math.inf
+
+    def losses_without_each() -> dict[int, float]:
+        """A pass starts at the missing layer's input, which halves the work."""
+        losses, gone = dict.fromkeys(kept, 0.0), every - {*kept}
+        read: dict[Any, Tensor] = {}
+
+        def note(layer: Any, inputs: tuple[Tensor, ...]) -> None:
+            read[layer] = inputs[0].clone()
+
+        for group in groups:
+            run(group, gone, *(layers[at].register_forward_pre_hook(note) for at in kept))
+            for at in kept:
+                start = swapped({layers[at]: partial(_given, read.pop(layers[at]))})
+                losses[at] += run(group, gone | {*range(at)}, start)
+        return losses
 
     with casting_once(), console.progress("Choosing layers", len(kept) - count, "layer") as bar:
         while len(kept) > count:
             going: list[int] = []
             wanted = math.ceil(_DROPPED_IN_A_ROUND * (len(kept) - count))
-            for layer in sorted(kept, key=lambda layer: loss(every - {*kept} | {layer})):
+            for layer in sorted(kept, key=losses_without_each().__getitem__):
                 # Neighbours stand in for each other, so each looks needless by itself.
                 is_apart = all(abs(kept.index(layer) - kept.index(x)) > 1 for x in going)
                 left = {*kept} - {*going, layer}

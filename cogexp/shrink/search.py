@@ -104,20 +104,21 @@ class Search:
         holding, missed, model = None, list[_Tried](), self.full
         effort = self.shipping.cfg.shrink.effort
         for shape in self._while_there_is_time(ladder(self.shrinker.config)):
+            console.say(
+                f"\nTrying {shape.layers} layers, {shape.hidden} wide, with an MLP of {shape.mlp}."
+            )
             tried = self._try(model, shape, str(shape), effort)
             model = tried.model
             holding, missed = (tried, []) if self._holds(tried) else (holding, [*missed, tried])
             if len(missed) == _MISSES:
                 break
         for near in self._while_there_is_time(iter(missed[:1] if effort else [])):
+            console.say(f"\nTraining {near.shape} for as long again.")
             tried = self._try(near.model, near.shape, f"{near.shape}-longer", effort)
             holding = tried if self._holds(tried) else holding
         return holding
 
     def _try(self, parent: SavedModel, shape: Shape, name: str, effort: float) -> _Tried:
-        console.say(
-            f"\nTrying {shape.layers} layers, {shape.hidden} wide, with an MLP of {shape.mlp}."
-        )
         model, gguf = (
             self.shrinker.step(self.full, parent, shape, effort),
             self.shipping.cfg.gguf_eval,

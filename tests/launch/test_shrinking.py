@@ -69,7 +69,7 @@ def test_where_nothing_small_holds_the_full_model_ships(launcher):
         (level, None) for level in ("F16", "Q8_0", "Q4_0")
     ]
     said = " ".join(run.output.split())
-    assert "No shrunk model stayed within" in said and "shrink.minutes ended the search" in said
+    assert "No shrunk model stayed within" in said and "shrink.minutes cut the search short" in said
 
 
 def test_a_search_needs_a_metric_of_replies(launcher):

@@ -118,8 +118,13 @@ def _why_against_full(ranking: Ranking, pick: Row, full: Row) -> str:
 def _on_shrinking(ranking: Ranking, pick: Row) -> Iterator[str]:
     result, metric = pick.run.result, ranking.metric
     if result.out_of_time:
-        yield "shrink.minutes ended the search. With more time, a smaller file may hold."
+        yield "shrink.minutes cut the search short. With more time, a smaller file may hold."
     if pick.scores.shape is None:
+        if any(row.scores.shape for row in ranking.files):
+            yield (
+                "A shrunk model knows little beyond its training rows. Add rows in other words, or "
+                "raise shrink.effort or pick.accuracy_tolerance."
+            )
         return
     yield "This file is now good for this task alone: it has lost the model's general ability."
     full = result.full or result.quants[0]
@@ -169,6 +174,7 @@ def _on_task(ranking: Ranking, file: Row) -> Iterator[str]:
         return
     metric = describe(task.metric or "")
     always = f"Always answering {clip(task.commonest, 40)} scores {metric.write(bar.value)}"
+    always += " on the validation rows" * bool(ranking.test)
     if (metric.of(file.scores) or 0) <= bar.high:
         yield f"{always}, so {file.name} is not shown to have learnt the task."
     else:
@@ -203,7 +209,10 @@ def _on_test(ranking: Ranking) -> Iterator[str]:
     yield {
         None: f"On the test data, it has {score}.",
         "confirmed": f"The test data confirms it: {score}, within the tolerance of {rivals}.",
-        "inconclusive": f"The test data is too thin to confirm it: {score}, against {rivals}.",
+        "inconclusive": (
+            f"On the test data it has {score}, against {rivals}. So few rows leave room for a "
+            f"true gap of over {metric.show_gap(ranking.tolerance)}."
+        ),
         "contradicted": f"The test data contradicts it: {score}, too far behind {rivals}.",
     }[test.outcome]
 

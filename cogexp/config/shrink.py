@@ -12,6 +12,8 @@ class ShrinkConfig(Section):
     prefix: ClassVar[str] = "shrink."
 
     vocabulary: bool = False
+    # BPE learnt its merges from the commonest down. With these, a new word takes a few pieces.
+    common_tokens: int = number(1000, at_least=0)
     layers: int | None = number(None, at_least=1)
     mlp: int | None = number(None, at_least=32)
     hidden: int | None = number(None, at_least=32)

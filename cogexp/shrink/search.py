@@ -87,7 +87,7 @@ class Search:
         shipping.finish()  # a scorer that fails must not cost an hour
         if holding := self._walk():
             self._lower_the_level(holding)
-        else:
+        elif not self._try_the_vocabulary_alone():
             for level in _OF_THE_FULL_MODEL:
                 file = shipping.quantized(level, "plain", reference, self.full)
                 self._score(shipping, self.full, file, self.shrinker.full_shape)
@@ -126,6 +126,18 @@ class Search:
         small = self._small.named(name)
         file = small.quantized(gguf.levels[0], gguf.method, small.reference_of(model), model)
         return self._score(small, model, file, shape)
+
+    def _try_the_vocabulary_alone(self) -> bool:
+        """Whether that holds. It needs no training."""
+        cfg, whole = self.shipping.cfg, [self.shrinker.full_shape]
+        for shape in self._while_there_is_time(iter(whole if cfg.shrink.vocabulary else [])):
+            console.say("\nTrying the whole model, with the task's tokens alone.")
+            model = self.shrinker.step(self.full, self.full, shape, effort=0)
+            small = self._small.named(str(shape))
+            reference = small.reference_of(model)
+            file = small.quantized(cfg.gguf_eval.levels[0], "plain", reference, model)
+            return self._holds(self._score(small, model, file, shape))
+        return False
 
     def _lower_the_level(self, holding: _Tried) -> None:
         small, model, gguf = holding.shipping, holding.model, self.shipping.cfg.gguf_eval

@@ -85,7 +85,9 @@ class Shrinker:
                 raise ConfigError(
                     "Only a BPE vocabulary can be trimmed. Pass shrink.vocabulary=false."
                 )
-            self.tokenizer = trimmed(blueprint.tokenizer, used_in(self.data.train))
+            self.tokenizer = trimmed(
+                blueprint.tokenizer, used_in(self.data.train), cfg.shrink.common_tokens
+            )
             self.data = retokenized(self.data, blueprint.tokenizer, self.tokenizer)
             console.say(
                 f"The task needs {len(self.tokenizer):,} of {len(blueprint.tokenizer):,} tokens."

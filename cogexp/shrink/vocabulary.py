@@ -18,14 +18,12 @@ from cogexp.models.vocabulary import ids_in
 from cogexp.sequences import Mapped
 from cogexp.store import fingerprint
 
-# BPE learnt its merges from the commonest down. With these, a new word takes a few pieces.
-COMMON_TOKENS = 1000
 _UNCUT = 2**31
 
 Pair = tuple[str, str]
 
 
-def trimmed(tokenizer: Any, used: Collection[int], common: int = COMMON_TOKENS) -> Any:
+def trimmed(tokenizer: Any, used: Collection[int], common: int) -> Any:
     """Text made of the `used` tokens splits as before, and any other text into more pieces."""
     spec = tokenizer_spec(tokenizer)
     model, template = spec["model"], str(tokenizer.chat_template)

@@ -2,10 +2,11 @@
 
 import pandas as pd
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import cogexp
 from cogexp.results import read_examples
+from cogexp.shrink.shapes import shape_of
 from tests.launch.conftest import Launcher
 from tests.launch.test_tasks import LABELS, ROWS
 
@@ -70,6 +71,26 @@ def test_where_nothing_small_holds_the_full_model_ships(launcher):
     ]
     said = " ".join(run.output.split())
     assert "No shrunk model stayed within" in said and "shrink.minutes cut the search short" in said
+
+
+def test_where_no_shape_holds_the_vocabulary_alone_is_trimmed(launcher):
+    shape = "shrink.layers=1", "shrink.hidden=128", "shrink.mlp=128"  # the ladder's last
+    least = launcher(*JOB, *shape, "gguf_eval.quant=Q8_0")
+    run = launcher(*SEARCH, f"model.name={least.folder}", "shrink.common_tokens=0")
+    trimmed = run.result["quants"][-1]
+    whole, small = (
+        AutoConfig.from_pretrained(run.folder / name) for name in ("full_model", "model")
+    )
+    assert run.result["pick"]["path"] == trimmed["path"]
+    assert shape_of(small) == shape_of(whole) and small.vocab_size < whole.vocab_size
+    assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
+
+
+def test_a_budget_that_cuts_the_training_says_so(launcher):
+    keys = "shrink.effort=1e6", "shrink.minutes=1e-6", "gguf_eval.method=plain"
+    assert "each smaller one 0% of its training" in " ".join(
+        launcher(*SEARCH, *keys).output.split()
+    )
 
 
 def test_a_search_needs_a_metric_of_replies(launcher):

@@ -123,14 +123,15 @@ def _on_shrinking(ranking: Ranking, pick: Row) -> Iterator[str]:
         if any(row.scores.shape for row in ranking.files):
             yield (
                 "A shrunk model knows little beyond its training rows. Add rows in other words, or "
-                "raise shrink.effort or pick.accuracy_tolerance."
+                "raise shrink.common_tokens, shrink.effort or pick.accuracy_tolerance."
             )
         return
     yield "This file is now good for this task alone: it has lost the model's general ability."
     full = result.full or result.quants[0]
     if result.full and not metric.metric.per_token and (value := metric.of(full)) is not None:
         gap = metric.sign * (ranking.value(pick) - value)
-        lost = f" Shrinking lost {metric.show_gap(gap)}: keep more, or raise shrink.effort."
+        lost = f" Shrinking lost {metric.show_gap(gap)}: keep more layers, width or "
+        lost += "shrink.common_tokens, or raise shrink.effort."
         yield (
             f"Before shrinking, the model had {metric.show(value)}, at {console.size(full.bytes)}."
             + lost * (gap > ranking.tolerance)

@@ -129,10 +129,19 @@ def packed_attention(
 AttentionInterface.register(PACKED, packed_attention)
 
 
-def attend(*arguments: Any, scale: float | None) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float | None,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
     """torch's attention, without cuDNN's kernel, which makes a plan for each new length."""
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return torch.nn.functional.scaled_dot_product_attention(*arguments, scale=scale)
+        return torch.nn.functional.scaled_dot_product_attention(
+            query, key, value, mask, dropout, scale=scale
+        )
 
 
 def masked_attention(
@@ -149,9 +158,7 @@ def masked_attention(
     query, key = query.to(value.dtype), key.to(value.dtype)
     key, value = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
     parts = [
-        attend(own, key[:, :, keys], value[:, :, keys], bias, dropout, scale=scaling).transpose(
-            1, 2
-        )
+        attend(own, key[:, :, keys], value[:, :, keys], scaling, bias, dropout).transpose(1, 2)
         for own, (keys, bias) in zip(query.split(len(masks[0][1]), 2), masks, strict=True)
     ]
     return torch.cat(parts, 1) if parts[1:] else parts[0]

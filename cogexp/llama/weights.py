@@ -56,6 +56,6 @@ def _fell_back(tensor: TensorInfo, block: int) -> bool:
 
 def _head_block(head: TensorInfo, level: str, block: int) -> int:
     """llama.cpp gives the head a K type if its rows fit the level's blocks, and otherwise Q8_0."""
-    if block == 1:
-        return 1
+    if block == 1 or head.type_name == level:  # as in a shrunk model
+        return block
     return 32 if level in ("Q8_0", "MXFP4_MOE") or head.shape[0] % block else 256

@@ -82,6 +82,7 @@ def test_where_no_shape_holds_the_vocabulary_alone_is_trimmed(launcher):
         AutoConfig.from_pretrained(run.folder / name) for name in ("full_model", "model")
     )
     assert run.result["pick"]["path"] == trimmed["path"]
+    assert (trimmed["level"], trimmed["fallback_tensors"]) == ("Q4_0", 0)
     assert shape_of(small) == shape_of(whole) and small.vocab_size < whole.vocab_size
     assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
 

@@ -58,6 +58,7 @@ def main() -> None:
     add("--texts", nargs="+", choices=TEXTS, default=["test"])
     add("--tokens", type=int, default=QuantizingConfig().tuning_tokens)
     add("--trained", action="store_true", help="also try gguf_eval.method=trained")
+    add("--training-tokens", type=int, help="for --trained")
     add("--sized", action="store_true", help="also try gguf_eval.target_mb at each level's size")
     add("--autoround", help='also run AutoRound with these options, as in "--iters 40"')
     add("--work", type=Path, default=Path("outputs/bench_imatrix"))
@@ -65,7 +66,9 @@ def main() -> None:
     quieten()
     bench = Bench(args.data / "wikitext-2", args.model, args.work, CALIBRATION_CHUNKS)
     texts = texts_for(bench, args.data)
-    cfg = QuantizingConfig(method="tuned", tuning_tokens=args.tokens)
+    cfg = QuantizingConfig(
+        method="tuned", tuning_tokens=args.tokens, training_tokens=args.training_tokens
+    )
     header = ["file", "text", "KL", "KL llama-quantize", "ratio", "size ratio", "minutes"]
     for level in args.levels:
         theirs, rows = bench.theirs(level), []

@@ -52,6 +52,7 @@ def test_the_search_picks_by_validation_rows_and_reports_others(launcher):
     holding = [x for x in tried if x["scores"]["label_accuracy"]["value"] == 1]
     assert (full["level"], full["shape"]) == ("F16", None)
     assert pick["bytes"] == min(x["bytes"] for x in holding) < full["bytes"] / 8
+    assert {(x["level"], x["fallback_tensors"]) for x in tried} == {("Q4_0", 0)}
     assert [x for x in (full, *tried) if x["test"]] == [full, pick]
     lines = [x for x in read_examples(run.folder) if x.level == "F16"]
     chose, report = ({x.source for x in lines if x.split == part} for part in ("eval", "test"))
@@ -82,7 +83,6 @@ def test_where_no_shape_holds_the_vocabulary_alone_is_trimmed(launcher):
         AutoConfig.from_pretrained(run.folder / name) for name in ("full_model", "model")
     )
     assert run.result["pick"]["path"] == trimmed["path"]
-    assert (trimmed["level"], trimmed["fallback_tensors"]) == ("Q4_0", 0)
     assert shape_of(small) == shape_of(whole) and small.vocab_size < whole.vocab_size
     assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
 

@@ -2,10 +2,10 @@
 
     python scripts/bench_tuned.py DATA_FOLDER --levels Q4_0 Q2_K --texts test later shakespeare
 
-Both sides are given the first 64 × 512 tokens of WikiText-2's valid.txt. Each text is scored on its
-first 16 × 512 tokens: `test` is WikiText-2's test.txt, and `later` is its second half. The first
-level's time includes what all levels share. llama.cpp's three programs must be on PATH, and for
---autoround so must `auto-round`, from Intel's package of that name.
+Both sides are given the first --chunks × 512 tokens of WikiText-2's valid.txt. Each text is scored
+on its first 16 × 512 tokens: `test` is WikiText-2's test.txt, and `later` is its second half. The
+first level's time includes what all levels share. llama.cpp's three programs must be on PATH, and
+for --autoround so must `auto-round`, from Intel's package of that name.
 """
 
 import argparse
@@ -23,7 +23,6 @@ from cogexp.config.quantizing import QuantizingConfig
 from cogexp.files import write_json
 from cogexp.libraries import quieten
 
-CALIBRATION_CHUNKS = 64
 TEXTS = ("test", "later", "shakespeare")
 
 
@@ -56,6 +55,7 @@ def main() -> None:
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--levels", nargs="+", default=["Q4_0", "Q4_K_M", "Q2_K"])
     add("--texts", nargs="+", choices=TEXTS, default=["test"])
+    add("--chunks", type=int, default=64)
     add("--tokens", type=int, default=QuantizingConfig().tuning_tokens)
     add("--trained", action="store_true", help="also try gguf_eval.method=trained")
     add("--training-tokens", type=int, help="for --trained")
@@ -64,7 +64,7 @@ def main() -> None:
     add("--work", type=Path, default=Path("outputs/bench_imatrix"))
     args = parser.parse_args()
     quieten()
-    bench = Bench(args.data / "wikitext-2", args.model, args.work, CALIBRATION_CHUNKS)
+    bench = Bench(args.data / "wikitext-2", args.model, args.work, args.chunks)
     texts = texts_for(bench, args.data)
     cfg = QuantizingConfig(
         method="tuned", tuning_tokens=args.tokens, training_tokens=args.training_tokens

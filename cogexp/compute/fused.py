@@ -103,8 +103,8 @@ class Attention(torch.autograd.Function):
         parts = threads // math.gcd(threads, heads)  # so that every thread has equal work
         grad_q, totals = (
             torch.empty_like(q),
-            torch.zeros(2, parts, tokens + -tokens % TILE, heads, width),
+            torch.zeros(2, parts, heads, math.ceil(tokens / TILE), width, TILE),
         )
         call("attend_back", *ctx.row, q, k, v, grad.contiguous(), parts, grad_q, *totals)
-        grads = grad_q, *totals[:, :, :tokens].sum(1).to(q.dtype)
+        grads = grad_q, *totals.sum(1).to(q.dtype).permute(0, 2, 4, 1, 3).flatten(1, 2)[:, :tokens]
         return *(part.transpose(0, 1)[None] for part in grads), None, None, None

@@ -28,12 +28,6 @@ def prefers_onednn() -> bool:
     )
 
 
-@cache
-def prefers_kernel() -> bool:
-    """With AMX, oneDNN's bf16 products are several times as fast as any in AVX-512."""
-    return not torch.cpu.get_capabilities().get("amx_bf16") and kernels.available()
-
-
 def project(rows: Tensor, weight: Tensor) -> Tensor:
     """rows @ weight.T in the type of `rows`, outside autograd."""
     if _suits_kernel(rows, weight):
@@ -68,7 +62,7 @@ def weight_gradient(grad: Tensor, rows: Tensor, total: Tensor | None = None) -> 
 
 def _suits_kernel(rows: Tensor, weight: Tensor) -> bool:
     is_bf16 = rows.is_cpu and rows.dtype == torch.bfloat16 and weight.dtype != torch.float16
-    if not (is_bf16 and rows.numel() and prefers_kernel() and 1 in weight.stride()):
+    if not (is_bf16 and rows.numel() and kernels.available() and 1 in weight.stride()):
         return False
     if rows.stride(-1) == 1:  # it reads two neighbours at a time
         return rows.shape[-1] % 2 == 0 and rows.stride(-2) % 2 == 0

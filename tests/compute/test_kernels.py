@@ -25,6 +25,17 @@ def threads(request):
     torch.set_num_threads(before)
 
 
+@pytest.fixture(autouse=True, params=["as it is", "without AMX"], scope="module")
+def instructions(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "without AMX":
+            patch.setattr(kernels, "_has_amx", lambda: False)
+        kernels._library.cache_clear()
+        assert kernels.available()
+        yield
+    kernels._library.cache_clear()
+
+
 def assert_near(ours, exact):
     assert (ours.float() - exact).norm() < 0.01 * exact.norm()
 
@@ -61,6 +72,21 @@ def test_norm_gate_and_products_at_awkward_sizes(rows, width):
     assert_near(project(x.bfloat16(), weight), x @ weight.T)
     assert_near(project(grad.bfloat16(), weight.mT), grad @ weight)
     assert_near(weight_gradient(grad.bfloat16(), x.bfloat16()), grad.T @ x)
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(2101, 34, 530), (33, 4130, 161), (150, 1090, 1030)]
+)
+def test_products_in_several_panels_are_exact_on_small_integers(rows, inputs, outputs):
+    x, weight, grad, total = (
+        torch.randint(-2, 3, shape).float()
+        for shape in [(rows, inputs), (outputs, inputs), (rows, outputs), (outputs, inputs)]
+    )
+    for own in (weight, weight.bfloat16()):
+        assert torch.equal(project(x.bfloat16(), own), (x @ weight.T).bfloat16())
+        assert torch.equal(project(grad.bfloat16(), own.mT), (grad @ weight).bfloat16())
+    expected = total + grad.T @ x
+    assert torch.equal(weight_gradient(grad.bfloat16(), x.bfloat16(), total), expected)
 
 
 def test_the_rotary_embedding():

@@ -39,19 +39,25 @@ _FLAGS = (
 )
 
 
+def _has_amx() -> bool:
+    """Linux lets a process use it only once it has asked, and before 5.16 not at all."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16") and torch.cpu._init_amx())
+
+
 @cache
 def _library() -> ctypes.CDLL | None:
     if not torch.cpu.get_capabilities().get("avx512_bf16"):
         return None
     sources = sorted(_HERE.glob("*.cpp"))
-    key = fingerprint([_FLAGS, [content_hash(path) for path in (*sources, _HERE / "vectors.h")]])
+    flags = (*_FLAGS, "-mamx-tile", "-mamx-bf16") if _has_amx() else _FLAGS
+    key = fingerprint([flags, [content_hash(x) for x in (*sources, *sorted(_HERE.glob("*.h")))]])
     path = cache_folder() / f"kernels-{key}.so"
     try:
         if not path.exists():
             with replacing(path) as temporary:
                 command = [
                     os.environ.get("CXX", "c++"),
-                    *_FLAGS,
+                    *flags,
                     *map(str, sources),
                     "-o",
                     str(temporary),
@@ -61,7 +67,7 @@ def _library() -> ctypes.CDLL | None:
     except (OSError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[0]
         console.warn(
-            f"cogexp's kernels cannot be compiled, so this takes longer (needs g++ 10): {reason}"
+            f"cogexp's kernels cannot be compiled, so this takes longer (needs g++ 11): {reason}"
         )
         return None
 

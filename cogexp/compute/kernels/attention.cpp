@@ -4,15 +4,32 @@
 // that share a key head are further rows of the block. The backward pass computes the weights again.
 #include <numeric>
 
-#include "vectors.h"
+#include "amx.h"
 
 namespace {
 
 constexpr long TILE = 32;
 
-// c [rows, 32] (+)= a [rows, pairs] times b [pairs, 32], with `rows` a multiple of 8.
-void multiply(long rows, long pairs, const Pair* a, long a_row, long a_pair, const Pair* b, long b_pair, float* c,
-              long c_row, bool add) {
+// A row of a tile that lies across two cache lines takes twice as long to read.
+template <class T>
+struct Aligned {
+    using value_type = T;
+    T* allocate(size_t count) { return (T*)operator new(count * sizeof(T), std::align_val_t(64)); }
+    void deallocate(T* values, size_t) { operator delete(values, std::align_val_t(64)); }
+};
+template <class T>
+using Buffer = std::vector<T, Aligned<T>>;
+
+// c [rows, 32] (+)= a [rows, pairs] times b [pairs, 32], with `rows` a multiple of 32 and `pairs` of 16.
+void multiply(long rows, long pairs, const Pair* a, long a_row, const Pair* b, long b_pair, float* c, long c_row, bool add) {
+#ifdef __AMX_BF16__
+    for (long top = 0; top < rows; top += 32, a += 32 * a_row, c += 32 * c_row) {
+        add ? Amx::read(c, c_row) : Amx::clear();
+        for (long k = 0; k < pairs; k += 16)
+            Amx::add(a + k, a + 16 * a_row + k, a_row, b + k * b_pair, b + k * b_pair + 16, b_pair);
+        Amx::write(c, c_row);
+    }
+#else
     for (long top = 0; top < rows; top += 8, a += 8 * a_row, c += 8 * c_row) {
         V sums[16];
 #pragma GCC unroll 16
@@ -22,7 +39,7 @@ void multiply(long rows, long pairs, const Pair* a, long a_row, long a_pair, con
             auto right = (__m512bh)_mm512_loadu_si512(b + k * b_pair + 16);
 #pragma GCC unroll 8
             for (int r = 0; r < 8; r++) {
-                auto value = (__m512bh)_mm512_set1_epi32(a[r * a_row + k * a_pair]);
+                auto value = (__m512bh)_mm512_set1_epi32(a[r * a_row + k]);
                 sums[2 * r] = _mm512_dpbf16_ps(sums[2 * r], value, left);
                 sums[2 * r + 1] = _mm512_dpbf16_ps(sums[2 * r + 1], value, right);
             }
@@ -30,6 +47,7 @@ void multiply(long rows, long pairs, const Pair* a, long a_row, long a_pair, con
 #pragma GCC unroll 16
         for (int i = 0; i < 16; i++) store(c + i / 2 * c_row + i % 2 * 16, sums[i]);
     }
+#endif
 }
 
 // [rows, width] becomes [rows / 2, width], each pair from two neighbouring rows.
@@ -42,7 +60,7 @@ void pair_rows(const bf16* from, long rows, long width, Pair* to) {
 }
 
 template <class T>
-T* room(std::vector<T>& buffer, long size) {
+T* room(Buffer<T>& buffer, long size) {
     if ((long)buffer.size() < size) buffer.resize(size);
     return buffer.data();
 }
@@ -57,7 +75,7 @@ struct Row {
 
 // Keys or values, laid out for both kinds of product.
 struct Tiles {
-    std::vector<Pair> by_width, by_token;  // [head, tile, width / 2, 32] and [head, tile, 16, width]
+    Buffer<Pair> by_width, by_token;  // [head, tile, width / 2, 32] and [head, tile, 16, width]
     long size, count;
 
     Tiles(const Row& row, const bf16* from, long threads) : size(row.width * TILE / 2), count(row.tiles()) {
@@ -65,7 +83,7 @@ struct Tiles {
 #pragma omp parallel for num_threads(threads)
         for (long at = 0; at < row.heads * count; at++) {
             long head = at / count, start = at % count * TILE, half = row.width / 2;
-            std::vector<Pair> tile(size);
+            Buffer<Pair> tile(size);
             for (long t = 0; t < std::min(TILE, row.tokens - start); t++)
                 std::memcpy(&tile[t * half], from + ((start + t) * row.heads + head) * row.width, 4 * half);
             for (long k = 0; k < half; k++)
@@ -81,9 +99,9 @@ struct Block {
     Row row;
     long head, start, keys;
     std::vector<long> tiles;
-    std::vector<float> weights, mixed;  // [rows, keys] and [rows, width]
-    std::vector<bf16> queries;
-    std::vector<Pair> left, right;
+    Buffer<float> weights, mixed;  // [rows, keys] and [rows, width]
+    Buffer<bf16> queries;
+    Buffer<Pair> left, right;
 
     void weigh(long head_, long index, const bf16* q, const Tiles& k) {
         head = head_, start = index * TILE;
@@ -122,17 +140,17 @@ struct Block {
     long offset(long r) const { return (((start + r / row.group) * row.heads + head) * row.group + r % row.group) * row.width; }
     long real_rows() const { return std::min(TILE, row.tokens - start) * row.group; }
 
-    const bf16* gather(const bf16* from, std::vector<bf16>& to) const {
+    const bf16* gather(const bf16* from, Buffer<bf16>& to) const {
         to.assign(row.rows() * row.width, 0);
         for (long r = 0; r < real_rows(); r++) std::memcpy(&to[r * row.width], from + offset(r), 2 * row.width);
         return to.data();
     }
 
     // out [rows, keys] = own [rows, width] times the tiles' transpose
-    void against(const bf16* own, const Tiles& other, std::vector<float>& out) const {
+    void against(const bf16* own, const Tiles& other, Buffer<float>& out) const {
         room(out, row.rows() * keys);
         for (long at = 0; at < keys / TILE; at++)
-            multiply(row.rows(), row.width / 2, (const Pair*)own, row.width / 2, 1,
+            multiply(row.rows(), row.width / 2, (const Pair*)own, row.width / 2,
                      &other.by_width[other.place(head, tiles[at])], TILE, &out[at * TILE], keys, false);
     }
 
@@ -142,25 +160,31 @@ struct Block {
         for (long at = 0, count = tiles.size(), run; at < count; at += run) {
             for (run = 1; run < 4 && at + run < count && tiles[at + run] == tiles[at] + run;) run++;
             for (long i = 0; i < row.width; i += TILE)
-                multiply(row.rows(), run * TILE / 2, (const Pair*)(shares + at * TILE), keys / 2, 1,
+                multiply(row.rows(), run * TILE / 2, (const Pair*)(shares + at * TILE), keys / 2,
                          &other.by_token[other.place(head, tiles[at]) + i], row.width, &mixed[i], row.width, at > 0);
         }
         for (long r = 0; r < real_rows(); r++)
             for (long i = 0; i < row.width; i += 16) store(out + offset(r) + i, load(&mixed[r * row.width + i]));
     }
 
-    // The seen keys' rows of `totals` += the transpose of shares [rows, keys] times own [rows, width]
+    // The seen tiles of `totals` [head, tile, width, 32] += the transpose of own [rows, width] times shares [rows, keys]
     void spread(const bf16* shares, const bf16* own, float* totals) {
-        long pairs = row.rows() / 2, stride = row.heads * row.width;
-        pair_rows(shares, row.rows(), keys, room(left, pairs * keys));
-        pair_rows(own, row.rows(), row.width, room(right, pairs * row.width));
+        long pairs = row.rows() / 2;
+        room(left, pairs * row.width);
+        for (long k = 0; k < pairs; k += 16)
+            for (long i = 0; i < row.width; i += 16) {
+                __m512i part[16];
+                for (long p = 0; p < 16; p++) part[p] = paired(own + 2 * (k + p) * row.width + i, row.width, 16, true);
+                transpose(part);
+                for (long p = 0; p < 16; p++) _mm512_store_si512(&left[(i + p) * pairs + k], part[p]);
+            }
+        pair_rows(shares, row.rows(), keys, room(right, pairs * keys));
         for (long at = 0; at < keys / TILE; at++)
-            for (long i = 0; i < row.width; i += TILE)
-                multiply(TILE, pairs, &left[at * TILE], 1, keys, &right[i], row.width,
-                         totals + tiles[at] * TILE * stride + head * row.width + i, stride, true);
+            multiply(row.width, pairs, left.data(), pairs, &right[at * TILE], keys,
+                     totals + (head * row.tiles() + tiles[at]) * row.width * TILE, TILE, true);
     }
 
-    const bf16* rounded(const std::vector<float>& values, std::vector<bf16>& to) const {
+    const bf16* rounded(const Buffer<float>& values, Buffer<bf16>& to) const {
         room(to, row.rows() * keys);
         for (long i = 0; i < row.rows() * keys; i += 16) store(&to[i], load(&values[i]));
         return to.data();
@@ -178,8 +202,9 @@ void attend(long threads, long tokens, long heads, long group, long width, long 
     Tiles keys(row, k, threads), values(row, v, threads);
 #pragma omp parallel num_threads(threads)
     {
+        [[maybe_unused]] Amx amx;
         Block block{row};
-        std::vector<bf16> shares;
+        Buffer<bf16> shares;
 #pragma omp for schedule(dynamic)
         for (long at = 0; at < heads * row.tiles(); at++) {
             block.weigh(at / row.tiles(), at % row.tiles(), q, keys);
@@ -188,7 +213,7 @@ void attend(long threads, long tokens, long heads, long group, long width, long 
     }
 }
 
-// grad_k and grad_v are zeros, [parts, padded tokens, heads, width]. The caller adds the parts up.
+// grad_k and grad_v are zeros, [parts, heads, tiles, width, 32]. The caller adds the parts up.
 void attend_back(long threads, long tokens, long heads, long group, long width, long window, float scaling,
                  const int* ends, const int* positions, const bf16* q, const bf16* k, const bf16* v, const bf16* grad,
                  long parts, bf16* grad_q, float* grad_k, float* grad_v) {
@@ -196,9 +221,10 @@ void attend_back(long threads, long tokens, long heads, long group, long width, 
     Tiles keys(row, k, threads), values(row, v, threads);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (long task = 0; task < heads * parts; task++) {
+        [[maybe_unused]] Amx amx;
         Block block{row};
-        std::vector<bf16> outer, shares;
-        std::vector<float> slopes;
+        Buffer<bf16> outer, shares;
+        Buffer<float> slopes;
         long part = task % parts, own = part * row.tiles() * TILE * heads * width;
         for (long index = part; index < row.tiles(); index += parts) {
             block.weigh(task / parts, index, q, keys);

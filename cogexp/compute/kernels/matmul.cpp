@@ -1,36 +1,99 @@
 // Matrix products in bf16. Unlike torch's, they read fp32 weights as they are, and add into fp32.
-#include "vectors.h"
+#include <memory>
+
+#include "amx.h"
 
 namespace {
 
-constexpr long ROWS = 8, COLUMNS = 48, DEPTH = 2048;  // a panel of the right matrix fills part of L2
+constexpr long DEPTH = 2048;  // a panel of the right matrix fills part of L2
 
-inline __mmask16 within(long count) { return first(std::max<long>(count, 0)); }
-inline __m256i narrow(const bf16* from, long count) { return _mm256_maskz_loadu_epi16(within(count), from); }
-inline __m256i narrow(const float* from, long count) { return (__m256i)_mm512_cvtneps_pbh(load(from, within(count))); }
+#ifdef __AMX_BF16__
 
-// Sixteen values of a row, each paired with the one below it.
+constexpr long STRIP = 32, PANEL_PAIRS = 1 << 17;
+
+struct alignas(64) Tile {
+    Pair pairs[256];
+};
+
+// 32 rows of the left matrix, or columns of the right, as two tiles for each 32 of the depth.
 template <class T>
-__m512i paired(const T* from, long stride, long count, bool has_next) {
-    auto low = _mm512_cvtepu16_epi32(narrow(from, count));
-    auto high = _mm512_cvtepu16_epi32(narrow(from + stride, has_next ? count : 0));
-    return _mm512_or_si512(low, _mm512_slli_epi32(high, 16));
-}
-
-void transpose(__m512i (&rows)[16]) {
-    const auto low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    const auto high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-#pragma GCC unroll 4
-    for (int round = 0; round < 4; round++) {  // four perfect shuffles
-        __m512i next[16];
-#pragma GCC unroll 8
-        for (int i = 0; i < 8; i++) {
-            next[2 * i] = _mm512_permutex2var_epi32(rows[i], low, rows[i + 8]);
-            next[2 * i + 1] = _mm512_permutex2var_epi32(rows[i], high, rows[i + 8]);
-        }
-        std::copy(next, next + 16, rows);
+void pack(const T* from, long stride, bool by_line, bool is_left, long lines, long depth, long k, Tile* to) {
+    for (long line = 0; line < STRIP; line += 16, to++) {
+        __m512i rows[16];
+        for (long i = 0; i < 16; i++)
+            rows[i] = by_line ? adjacent(from + (line + i) * stride + k, line + i < lines ? depth - k : 0)
+                              : paired(from + (k + 2 * i) * stride + line, stride, k + 2 * i < depth ? lines - line : 0,
+                                       k + 2 * i + 1 < depth);
+        if (by_line != is_left) transpose(rows);
+        std::memcpy(to, rows, sizeof rows);
     }
 }
+
+// Several strips, in the order in which they lie in memory.
+template <class T>
+void pack_strips(const T* from, long stride, bool by_line, bool is_left, long lines, long depth, Tile* to) {
+    long strips = (lines + STRIP - 1) / STRIP, steps = (depth + 31) / 32;
+    for (long at = 0; at < strips * steps; at++) {
+        long strip = by_line ? at / steps : at % strips, step = by_line ? at % steps : at / strips, line = strip * STRIP;
+        // What comes next lies in one run, which memory delivers faster than 32 short ones.
+        long run = (by_line ? steps : strips) * 32, outer = at / (run / 32) + 1;
+        for (long i = at % (run / 32) * 1024, end = i + 1024; i < end; i += 64 / sizeof(T))
+            __builtin_prefetch(from + (32 * outer + uint32_t(i) / uint32_t(run)) * stride + uint32_t(i) % uint32_t(run), 0, 2);
+        pack(from + line * (by_line ? stride : 1), stride, by_line, is_left, lines - line, depth, 32 * step,
+             to + 2 * (strip * steps + step));
+    }
+}
+
+template <class B, class C>
+void product(long threads, long rows, long columns, long depth, const bf16* a, long a_stride, bool a_by_row, const B* b,
+             long b_stride, bool by_column, C* c, long c_row, bool add) {
+    long strips = (rows + STRIP - 1) / STRIP, most = (std::min(depth, DEPTH) + 31) / 32;
+    long wide = std::min(PANEL_PAIRS / (512 * most), 16L) * STRIP, work = strips * ((columns + wide - 1) / wide);
+    std::unique_ptr<Tile[]> left(new Tile[2 * strips * most]);
+#pragma omp parallel num_threads(threads)
+    for (long start = 0; start < depth; start += DEPTH) {
+        long deep = std::min(DEPTH, depth - start), steps = (deep + 31) / 32;
+#pragma omp for
+        for (long r = 0; r < rows; r += 4 * STRIP)
+            pack_strips(a + (a_by_row ? r * a_stride + start : start * a_stride + r), a_stride, a_by_row, true,
+                        std::min(4 * STRIP, rows - r), deep, &left[r / 16 * steps]);
+        static thread_local Tile panel[PANEL_PAIRS / 256];
+        Amx amx;
+        long packed = -1, share = std::max(1L, std::min(strips, work / (4 * omp_get_num_threads())));
+#pragma omp for schedule(dynamic, share)
+        for (long at = 0; at < work; at++) {
+            long first = at / strips * wide, last = std::min(columns, first + wide), r = at % strips * STRIP;
+            if (packed != first)
+                pack_strips(b + (by_column ? first * b_stride + start : start * b_stride + first), b_stride, by_column,
+                            false, last - first, deep, panel);
+            packed = first;
+            long lines = std::min(8L, 1024 / (last - first));  // of the next strip, fetched in each step
+            for (long j = first; j < last; j += STRIP) {
+                const Tile *own = &left[r / 16 * steps], *other = panel + (j - first) / 16 * steps;
+                alignas(64) float sums[STRIP * STRIP];
+                C* to = c + r * c_row + j;
+                long height = std::min(STRIP, rows - r);
+                for (long i = 0; i < 2 * height; i++) __builtin_prefetch(to + i / 2 * c_row + i % 2 * 16, 1);
+                amx.clear();
+                auto next = (const char*)(own + 2 * steps) + (j - first) / STRIP * steps * lines * 64;
+                for (long k = 0; k < 2 * steps; k += 2) {
+                    amx.add(own[k].pairs, own[k + 1].pairs, 16, other[k].pairs, other[k + 1].pairs, 16);
+                    for (long i = 0; i < lines; i++, next += 64) __builtin_prefetch(next, 0, 2);
+                }
+                amx.write(sums, STRIP);
+                for (long i = 0; i < 2 * height; i++) {
+                    auto lanes = within(last - j - i % 2 * 16);
+                    C* place = to + i / 2 * c_row + i % 2 * 16;
+                    store(place, add || start ? load(sums + 16 * i) + load(place, lanes) : load(sums + 16 * i), lanes);
+                }
+            }
+        }
+    }
+}
+
+#else
+
+constexpr long ROWS = 8, COLUMNS = 48;
 
 // panel [depth / 2, COLUMNS] from b, which is [columns, depth] if `by_column`, else [depth, columns].
 template <class T>
@@ -46,11 +109,7 @@ void pack(const T* b, long stride, bool by_column, long depth, long columns, Pai
     for (long j = 0; j < COLUMNS; j += 16)
         for (long k = 0; k < depth; k += 32) {
             __m512i rows[16];
-            for (long i = 0; i < 16; i++) {
-                const T* from = b + (j + i) * stride + k;
-                long count = j + i < columns ? depth - k : 0;
-                rows[i] = _mm512_inserti64x4(_mm512_castsi256_si512(narrow(from, count)), narrow(from + 16, count - 16), 1);
-            }
+            for (long i = 0; i < 16; i++) rows[i] = adjacent(b + (j + i) * stride + k, j + i < columns ? depth - k : 0);
             transpose(rows);
             for (long i = 0; i < 16; i++) _mm512_store_si512(panel + (k / 2 + i) * COLUMNS + j, rows[i]);
         }
@@ -111,6 +170,8 @@ void product(long threads, long rows, long columns, long depth, const bf16* a, l
         }
     }
 }
+
+#endif
 
 }  // namespace
 

@@ -143,7 +143,9 @@ def _trained(job: Job) -> Recipe:
     def write(target: Path, work: Path) -> None:
         assert job.calibration is not None
         shutil.copyfile(start.path, target)
-        text = TrainingText(job.calibration, study.general_text(), job.cfg.training_tokens)
+        text = TrainingText(
+            job.calibration, study.own_rows(), study.general_text(), job.cfg.training_tokens
+        )
         GridTraining(
             job.model,
             job.reference.key,

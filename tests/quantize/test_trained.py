@@ -6,9 +6,10 @@ from cogexp.llama.child import run_in_child
 from cogexp.llama.header import read_header
 from cogexp.quantize.trained import optimizer, training
 from cogexp.quantize.tuned import tuner
+from cogexp.quantize.tuned.text import own_packs
 from tests.quantize.in_child import through_ggml
 from tests.quantize.test_stage import tensor_bytes
-from tests.quantize.test_tuned import Maker, divergence
+from tests.quantize.test_tuned import CALIBRATION, ROWS, Maker, divergence
 
 TOKENS = {"tuning_tokens": 512, "training_tokens": 9000}
 
@@ -34,6 +35,20 @@ def test_ggml_reads_back_the_weights_that_were_trained_and_they_beat_the_tuned(
             [(decoded, _)] = run_in_child(through_ggml, data, weights[tensor.name])
             np.testing.assert_array_equal(decoded, weights[tensor.name])
     assert divergence(make.reference, trained) < divergence(make.reference, make(level, **TOKENS))
+
+
+def test_training_takes_rows_that_the_tuner_was_not_fitted_to_first(make, monkeypatch):
+    plans = []
+    monkeypatch.setattr(training, "run", lambda plan, state: plans.append(plan))
+    for tokens in (1000, 10**6):
+        make("Q4_0", "trained", tuning_tokens=512, training_tokens=tokens)
+    short, long = ({tuple(x.ids.tolist()) for x in plan.batches.examples} for plan in plans)
+    own = {tuple(row) for row in ROWS[1:]}
+    packs = own_packs(CALIBRATION, 512 * 2 // 3, read_header(make.reference.path))
+    tuned_on = " ".join(f" {n} " for pack in packs for n in pack.ids.tolist())
+    fitted = {row for row in own if " ".join(f" {n} " for n in row[:-1]) in tuned_on}
+    assert fitted and short & own and not short & fitted
+    assert own <= long
 
 
 @pytest.mark.parametrize(

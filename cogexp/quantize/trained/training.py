@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,18 @@ from cogexp.training.log_probs import with_top_tokens
 from cogexp.training.losses.distill import distill
 from cogexp.training.setup import Plan, run
 
-VERSION = 1
+VERSION = 2
 _TOP_TOKENS = 64
 _STEP_TOKENS, _MOST_ROWS, _MOST_EPOCHS = 2048, 32, 20
 # A coarse grid needs the weights to find other places on it. A fine one needs only nudging.
 _COARSE_BITS = 3
-_COARSE, _FINE = (1_000_000, Rates(0.02, 3e-3, 1e-3)), (250_000, Rates(0.01, 5e-4, 3e-4))
+_COARSE, _FINE = (1_000_000, Rates(0.02, 3e-3, 1e-3)), (250_000, Rates(0.01, 1e-3, 3e-4))
 
 
 @dataclass(frozen=True)
 class TrainingText:
     own: Split
+    tuned_rows: int
     general: list[Example]
     tokens: int | None
 
@@ -87,16 +89,18 @@ class GridTraining:
 
     def _taught(self, text: TrainingText, tokens: int) -> Any:
         examples = list(text.general)
-        for example in shuffled_examples(text.own, self.header):
-            if tokens > 0 and example.trained.any():
-                examples.append(example)
-                tokens -= len(example.ids)
-            elif tokens <= 0:
+        rows = (x for x in shuffled_examples(text.own, self.header) if x.trained.any())
+        # The tuned weights are fitted to these, which hides their errors, so they come last.
+        fitted = list(islice(rows, text.tuned_rows))
+        for example in chain(rows, fitted):
+            examples.append(example)
+            tokens -= len(example.ids)
+            if tokens <= 0:
                 break
         key = [
             self.key,
             text.own.key,
-            len(examples),
+            [text.tuned_rows, len(examples)],
             fingerprint([x.ids.tolist() for x in text.general]),
         ]
         return with_top_tokens(

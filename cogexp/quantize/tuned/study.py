@@ -41,7 +41,7 @@ class Study:
         hardware: Hardware,
         one_task: bool = False,
     ) -> None:
-        self._one_task = one_task
+        self._one_task, self._calibration = one_task, calibration
         self.reference, self.model, self.cfg, self.store = reference, model, cfg, store
         # MPS has neither fp64 nor the factorizations.
         device = hardware.device if hardware.device.type == "cuda" else torch.device("cpu")
@@ -84,6 +84,10 @@ class Study:
         own = min(sum(len(pack.ids) for pack in self._own), self._own_tokens)
         tokens = self.cfg.tuning_tokens - own
         return text.general_text(self.model, self.reference.key, tokens, self.hardware, self.store)
+
+    def own_rows(self) -> int:
+        """How many of the shuffled calibration rows the tuner is given."""
+        return len(text.own_examples(self._calibration, self._own_tokens, self.header))
 
     def _packs(self) -> list[Pack]:
         general = text.packs_of(self.general_text(), self.cfg.tuning_tokens)

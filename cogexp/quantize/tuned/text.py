@@ -30,8 +30,8 @@ _PACK_TOKENS = 1024
 _ROWS_FILE, _ONE_TOKEN = "rows.json", "cogexp_one_token"
 
 
-def own_packs(split: Split | None, tokens: int, header: Header) -> list[packing.Pack]:
-    """About `tokens` tokens from all over `split`. A prefix that a pack shares counts once."""
+def own_examples(split: Split | None, tokens: int, header: Header) -> list[Example]:
+    """About `tokens` tokens from all over `split`. A prefix that they share counts once."""
     examples: list[Example] = []
     recent: deque[np.ndarray] = deque(maxlen=8)
     left = tokens
@@ -44,8 +44,12 @@ def own_packs(split: Split | None, tokens: int, header: Header) -> list[packing.
         recent.append(ids)
         if left <= 0:
             break
+    return examples
+
+
+def own_packs(split: Split | None, tokens: int, header: Header) -> list[packing.Pack]:
     kept, left = [], tokens
-    for pack in shuffled(packs_of(examples, tokens)):
+    for pack in shuffled(packs_of(own_examples(split, tokens, header), tokens)):
         if left > 0:
             kept.append(pack)
             left -= len(pack.ids)

@@ -37,6 +37,26 @@ def test_ggml_reads_back_the_weights_that_were_trained_and_they_beat_the_tuned(
     assert divergence(make.reference, trained) < divergence(make.reference, make(level, **TOKENS))
 
 
+def test_a_training_that_does_harm_leaves_the_tuned_values(make, monkeypatch, capsys):
+    monkeypatch.setattr(training, "_FINE", (0, optimizer.Rates(0.01, 0.5, 0.5)))
+    tuned, trained = (make("Q5_0", method, **TOKENS) for method in ("tuned", "trained"))
+    assert trained.path.read_bytes() == tuned.path.read_bytes()
+    assert "keeps its tuned values" in capsys.readouterr().err
+
+
+def test_a_long_training_from_a_good_start_changes_few_integers_and_gains(make, monkeypatch):
+    monkeypatch.setattr(training, "_FINE", (0, optimizer.Rates(0.1, 5e-4, 1e-4)))
+    keys = TOKENS | {"training_tokens": 60_000}
+    tuned, trained = (make("Q4_0", method, **keys) for method in ("tuned", "trained"))
+    before, after = (
+        np.frombuffer(tensor_bytes(file.path)["blk.1.ffn_up.weight"], np.uint8).reshape(-1, 18)
+        for file in (tuned, trained)
+    )
+    assert (before[:, :2] != after[:, :2]).any()  # a block is a scale, then 32 integers
+    assert (before[:, 2:] != after[:, 2:]).mean() < 0.01
+    assert divergence(make.reference, trained) < divergence(make.reference, tuned)
+
+
 def test_training_takes_rows_that_the_tuner_was_not_fitted_to_first(make, monkeypatch):
     plans = []
     monkeypatch.setattr(training, "run", lambda plan, state: plans.append(plan))

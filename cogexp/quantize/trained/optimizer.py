@@ -89,7 +89,6 @@ class GridAdam(torch.optim.AdamW):
             own = (rates.levels * step, rates.scales, rates.levels)
             for latent, rate in zip(matrix.latents(), own, strict=False):
                 by_rate[rate].append(latent)
-            matrix.settle()
         groups = [{"params": latents, "lr": rate} for rate, latents in by_rate.items()]
         # Gradients in steps of a grid are tiny, and the usual epsilon would drown them.
         super().__init__(groups, betas=(0.9, 0.99), eps=1e-14, weight_decay=0.0, fused=True)

@@ -32,6 +32,7 @@ from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.log_probs import with_top_tokens
 from cogexp.training.losses.distill import distill
+from cogexp.training.objective import Objective
 from cogexp.training.setup import Plan, run
 
 VERSION = 2
@@ -39,7 +40,12 @@ _TOP_TOKENS = 64
 _STEP_TOKENS, _MOST_ROWS, _MOST_EPOCHS = 2048, 32, 20
 # A coarse grid needs the weights to find other places on it. A fine one needs only nudging.
 _COARSE_BITS = 3
-_COARSE, _FINE = (1_000_000, Rates(0.02, 3e-3, 1e-3)), (250_000, Rates(0.01, 1e-3, 3e-4))
+_COARSE, _FINE = (1_000_000, Rates(0.02, 3e-3, 1e-3)), (250_000, Rates(0.01, 5e-4, 1e-4))
+# Integers that change by chance undo the tuner's work, and cost about this much KL divergence.
+# From a better start, their rate is held to `_WALK` / √steps, so that chance alone changes none.
+_COST_OF_CHANCE, _WALK = 0.4, 0.1
+_CHECKED_STEPS = 3
+_LOSS = distill(teacher_weight=1.0)
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,9 @@ class GridTraining:
     def _train(self, batches: ShuffledBatches, steps: int, rates: Rates, work: Path) -> None:
         model = self._load().to(self.hardware.device)
         matrices, vectors = self._hold_to_file(model)
+        start = self._divergence(model, batches)
+        if start < _COST_OF_CHANCE:
+            rates = replace(rates, levels=min(rates.levels, _WALK / math.sqrt(steps)))
         cfg = replace(self.trainer, strategy="ddp", max_grad_norm=0.0, resume_from=None)
         checkpoints = Checkpoints(work / "checkpoints", keep=1)
         plan = Plan(
@@ -124,9 +133,29 @@ class GridTraining:
             seed=0,
             longest=max(len(example.ids) for example in batches.examples),
             optimizer=GridAdam(list(matrices.values()), list(vectors.values()), rates),
-            loss=distill(teacher_weight=1.0),
+            loss=_LOSS,
         )
         run(plan, checkpoints.newest_state())
+        end = self._divergence(model, batches)
+        change = f"from {start:.4f} to {end:.4f} on training rows"
+        if end <= start:
+            console.say(f"Training took {self.path.stem}'s KL divergence {change}.")
+            self._write(model, matrices, vectors)
+        else:
+            console.warn(
+                f"Training raised {self.path.stem}'s KL divergence {change}, so the file keeps "
+                "its tuned values. More gguf_eval.training_tokens may help."
+            )
+
+    @torch.no_grad()
+    def _divergence(self, model: Any, batches: ShuffledBatches) -> float:
+        rows = list(chain.from_iterable(islice(batches.from_step(0), _CHECKED_STEPS)))
+        objective, scale = Objective(model.eval(), self.hardware.device), 1 / _LOSS.count(rows)
+        groups = objective.split(rows, self.trainer.micro_tokens or self.hardware.micro_tokens)
+        with self.hardware.autocast():
+            return sum(float(objective(group, scale, _LOSS)) for group in groups)
+
+    def _write(self, model: Any, matrices: dict[str, OnGrid], vectors: dict[str, Tensor]) -> None:
         family = family_of(model.config)
         assert family is not None
         for name, matrix in matrices.items():
@@ -145,6 +174,7 @@ class GridTraining:
             if grid := GRIDS.get(tensor.type_name):
                 start = Rounded.load(self.start / f"{name}.grid", self.hardware.device)
                 matrices[name] = OnGrid(weight, part, grid, start)
+                matrices[name].settle()
             elif (values := decoded(stored_rows(self.path, tensor), tensor.type)) is not None:
                 part(weight.data).copy_(values[order.argsort()])
         moving = {id(x) for x in (*vectors.values(), *(x.weight for x in matrices.values()))}

@@ -1,6 +1,8 @@
 """Starting a server on a free loopback port, and real chat templates to try in it."""
 
 import json
+import os
+import shutil
 import socket
 import subprocess
 import time
@@ -47,6 +49,26 @@ def serving(command, port, health, log, env=None):
     finally:
         server.terminate()
         server.wait()
+
+
+@contextmanager
+def serving_ollama(home):
+    """Yields a function that loads a Modelfile as "tiny", and gives the function that posts."""
+    program = shutil.which("ollama")
+    if program is None:
+        pytest.skip("ollama is not on PATH; conda-forge's ollama package has it")
+    port = free_port()
+    env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
+    env["OLLAMA_HOST"] = f"127.0.0.1:{port}"
+
+    def load(modelfile):
+        command = [program, "create", "tiny", "-f", modelfile]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return post
+
+    with serving([program, "serve"], port, "/api/version", home / "server.log", env) as post:
+        yield load
 
 
 def real_template(name):

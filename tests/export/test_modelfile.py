@@ -1,7 +1,4 @@
 import json
-import os
-import shutil
-import subprocess
 from urllib.error import HTTPError
 
 import pytest
@@ -16,7 +13,7 @@ from cogexp.export.stage import export, write_modelfile
 from cogexp.models.tokenizer import load_tokenizer
 from cogexp.store import Store
 from tests.export.models import from_pieces, save
-from tests.export.servers import free_port, real_template, serving
+from tests.export.servers import real_template, serving_ollama
 
 AWKWARD_TEMPLATE = (
     """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t' + m.role + '{' + m.content }}}\n"""
@@ -84,18 +81,10 @@ def test_the_templates_switches_apply(tokenizer, tmp_path):
 @pytest.fixture(scope="module")
 def ollama(tiny_llama, tmp_path_factory):
     """Gives, for a tokenizer, a function from a chat to the prompt that Ollama makes of it."""
-    program = shutil.which("ollama")
-    if program is None:
-        pytest.skip("ollama is not on PATH; conda-forge's ollama package has it")
-    home, port = tmp_path_factory.mktemp("ollama"), free_port()
-    gguf = export(tiny_llama, "tiny", QuantizingConfig(), Store(home / "store")).path
-    env = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
-    env["OLLAMA_HOST"] = f"127.0.0.1:{port}"
+    home = tmp_path_factory.mktemp("ollama")
 
-    def create(tokenizer, gguf=gguf):
-        command = [program, "create", "tiny", "-f", modelfile_for(tokenizer, home, gguf)]
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+    def create(tokenizer, gguf=None):
+        post = load(modelfile_for(tokenizer, home, gguf or tiny))
 
         def prompt(messages, tools=None):
             body = {"model": "tiny", "messages": messages, "tools": tools, "stream": False}
@@ -105,7 +94,8 @@ def ollama(tiny_llama, tmp_path_factory):
         prompt.post = post
         return prompt
 
-    with serving([program, "serve"], port, "/api/version", home / "server.log", env) as post:
+    with serving_ollama(home) as load:
+        tiny = export(tiny_llama, "tiny", QuantizingConfig(), Store(home / "store")).path
         yield create
 
 

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import cogexp
 from cogexp.results import read_examples
 from cogexp.shrink.shapes import shape_of
+from tests.export.servers import serving_ollama
 from tests.launch.conftest import Launcher
 from tests.launch.test_tasks import LABELS, ROWS
 
@@ -63,6 +64,16 @@ def test_the_search_picks_by_validation_rows_and_reports_others(launcher):
     made = [launcher.made(stage) for stage in ("train", "shrink", "quantize", "replies")]
     assert launcher(*SEARCH).result["pick"] == run.result["pick"]
     assert [launcher.made(stage) for stage in ("train", "shrink", "quantize", "replies")] == made
+
+
+def test_ollama_serves_the_pick(launcher, tmp_path):
+    with serving_ollama(tmp_path) as load:
+        run = launcher(*SEARCH)
+        post = load((run.folder / run.result["pick"]["path"]).with_suffix(".Modelfile"))
+        body = {"model": "tiny", "stream": False, "options": {"num_thread": 1, "num_predict": 20}}
+        chats = ([{"role": "user", "content": row["note"]}] for row in PROMPTS)
+        replies = [post("/api/chat", body | {"messages": chat}) for chat in chats]
+    assert [reply["message"]["content"] for reply in replies] == list(LABELS)
 
 
 def test_where_nothing_small_holds_the_full_model_ships(launcher):

@@ -1,6 +1,7 @@
 """The teacher of `objective=distill`: finding it, and having it answer rows."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from cogexp import console
 from cogexp.config.experiment import Config
 from cogexp.config.model import ModelConfig
-from cogexp.data.examples import Data, Record
+from cogexp.data.examples import Data, Record, are_labels
 from cogexp.data.prepare import Needs
 from cogexp.data.records import Records, rewritten
 from cogexp.data.summary import counted
@@ -100,7 +101,9 @@ class Teacher:
             chat["messages"] = [*chat["messages"], _turn(said["text"], chat)]
             return chat if _is_whole(said) else None
 
-        return rewritten(records, change, [key, replacing], self.store)
+        answered = rewritten(records, change, [key, replacing], self.store)
+        _warn_of_new_labels(records.where(~records.unanswered), answered)
+        return answered
 
     def _replies(self, asked: Records) -> tuple[Path, str]:
         gguf, source = self.cfg.gguf_eval, self.model and self.model.source
@@ -127,6 +130,22 @@ class Teacher:
             return self._path
         cfg, tokenizer = self.cfg.gguf_eval, self.model.tokenizer
         return export(source.folder, source.key, cfg, self.store, tokenizer, "the teacher").path
+
+
+def _warn_of_new_labels(own: Records, answered: Records) -> None:
+    """They are kept: a class that the few labelled rows lack looks just like an invented one."""
+    if not are_labels(own.answers):
+        return
+    new = answered.where(~np.isin(answered.answers, own.answers))
+    labels = Counter(record["messages"][-1]["content"] for record, _ in new.stream())
+    if "" in labels or not labels:  # tool calls have no text
+        return
+    commonest = ", ".join(f"{label[:60]!r} ({count})" for label, count in labels.most_common(5))
+    console.warn(
+        f"the teacher gives {counted(len(labels), 'label')} that no labelled row of {own.name} "
+        f"has, most often {commonest}. The student learns them. If they are wrong, label those "
+        f"rows yourself; the first is {next(new.stream())[1]}."
+    )
 
 
 def _read(folder: Path) -> Iterator[dict[str, Any]]:

@@ -34,7 +34,10 @@ def teacher(launcher):
 def test_a_student_learns_from_unlabelled_rows_and_a_sweep_asks_the_teacher_once(launcher, teacher):
     job = *JOB, "data.path=few.csv", "objective=distill", f"objective.teacher={teacher}"
     run = launcher(*job)
-    assert "The teacher answers 100 rows of few.csv" in run.output
+    said = " ".join(run.output.split())
+    assert "The teacher answers 100 rows of few.csv" in said
+    assert "that no labelled row of few.csv has, most often 'farm' (" in said
+    assert "the first is few.csv, row 2." in said
     assert run.result["quants"][0]["scores"]["label_accuracy"]["n"] == 2
     assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
     launcher(*job, "trainer.max_steps=1", "gguf_eval=none")
@@ -47,6 +50,7 @@ def test_of_a_gguf_teacher_the_replies_alone_are_learnt(launcher, teacher):
     job = "data.path=prompts.txt", "objective=distill", f"objective.teacher={teacher}/gguf/F16.gguf"
     run = launcher(*JOB, *job)
     assert "scores are against the teacher's" in run.output and launcher.made("teacher") == before
+    assert "no labelled row" not in run.output
     assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
 
 

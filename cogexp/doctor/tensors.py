@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from gguf import GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
+from cogexp.llama.decoding import decoded
 from cogexp.llama.header import TENSOR_TYPES, Header, TensorInfo
 
 _WEIGHTS_SAMPLED = 1 << 20  # from each tensor, in whole rows, so that any model takes seconds
@@ -68,14 +68,9 @@ def blank(shards: Sequence[Header]) -> list[str]:
 
 
 def _values(shard: Header, tensor: TensorInfo) -> NDArray[np.float64] | None:
-    """None for an empty tensor, and for a type that the gguf package cannot decode."""
-    if not tensor.size:
-        return None
-    try:
-        values = quants.dequantize(_rows(shard, tensor), GGMLQuantizationType(tensor.type))
-    except (NotImplementedError, ValueError):
-        return None
-    return np.nan_to_num(values).astype(np.float64)
+    """None for an empty tensor, and for a type that cannot be decoded."""
+    values = decoded(_rows(shard, tensor), tensor.type) if tensor.size else None
+    return None if values is None else np.nan_to_num(values).astype(np.float64)
 
 
 def _rows(shard: Header, tensor: TensorInfo) -> NDArray[np.uint8]:

@@ -4,6 +4,7 @@ import torch
 
 from cogexp.compute.grids import GRIDS
 from cogexp.llama.child import run_in_child
+from cogexp.llama.decoding import decoded
 from cogexp.llama.header import TENSOR_TYPES
 from cogexp.quantize.tuned.moments import Drift
 from cogexp.quantize.tuned.rounding import round_matrix
@@ -41,9 +42,15 @@ def both_sides():
 
 @pytest.mark.parametrize("kind", GRIDS)
 def test_ggml_decodes_the_values_that_were_chosen(kind, both_sides):
-    ours, decoded, _ = both_sides[kind]
+    ours, theirs, _ = both_sides[kind]
     assert ours.isfinite().all()
-    np.testing.assert_allclose(decoded, ours, rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(theirs, ours, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", GRIDS)
+def test_the_doctors_decoding_is_ggmls(kind, both_sides):
+    stored = GRIDS[kind].encode(round_matrix(AWKWARD, GRIDS[kind], INPUTS, OUTPUTS)).numpy()
+    np.testing.assert_allclose(decoded(stored, TYPE_IDS[kind]), both_sides[kind][1], 1e-5, 1e-7)
 
 
 @pytest.mark.parametrize("kind", GRIDS)

@@ -21,11 +21,12 @@ from cogexp.config.optimizer import OptimizerConfig
 from cogexp.config.trainer import TrainerConfig
 from cogexp.data.examples import Example, Split
 from cogexp.data.summary import counted
+from cogexp.llama.decoding import decoded
 from cogexp.llama.header import read_header
 from cogexp.models.families import family_of
 from cogexp.quantize.calibration import shuffled_examples
 from cogexp.quantize.trained.optimizer import GridAdam, OnGrid, Rates
-from cogexp.quantize.tuned.tuner import decoded, stored_rows
+from cogexp.quantize.tuned.tuner import stored_rows
 from cogexp.store import Store, fingerprint
 from cogexp.training import processes
 from cogexp.training.batches import ShuffledBatches
@@ -176,7 +177,7 @@ class GridTraining:
                 matrices[name] = OnGrid(weight, part, grid, start)
                 matrices[name].settle()
             elif (values := decoded(stored_rows(self.path, tensor), tensor.type)) is not None:
-                part(weight.data).copy_(values[order.argsort()])
+                part(weight.data).copy_(torch.from_numpy(values)[order.argsort()])
         moving = {id(x) for x in (*vectors.values(), *(x.weight for x in matrices.values()))}
         for weight in model.parameters():
             weight.requires_grad_(id(weight) in moving)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import gguf
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,6 +16,7 @@ from torch import Tensor
 from cogexp import console
 from cogexp.compute.grids import GRIDS
 from cogexp.files import flush_folder, replacing
+from cogexp.llama.decoding import decoded
 from cogexp.llama.header import TensorInfo, read_header
 from cogexp.quantize.tuned.gradients import read_sensitivity
 from cogexp.quantize.tuned.moments import Drift
@@ -149,7 +149,7 @@ class Tuner:
             matrix.weight = rounded.values()
             rounded.save(self.work / f"{matrix.name}.grid")
         elif (values := decoded(stored, tensor.type)) is not None:
-            matrix.weight = values[order.argsort()].to(aim.device)
+            matrix.weight = torch.from_numpy(values)[order.argsort()].to(aim.device)
         self.bar.update(aim.numel())
 
 
@@ -157,12 +157,3 @@ def stored_rows(path: Path, tensor: TensorInfo) -> np.ndarray:
     """A tensor's bytes in the file, to be read or written, as [rows, bytes]."""
     rows = tensor.elements // tensor.shape[0]
     return np.memmap(path, np.uint8, "r+", tensor.offset, (rows, tensor.size // rows))
-
-
-def decoded(stored: np.ndarray, kind: int) -> Tensor | None:
-    """None where the gguf package cannot decode the type. Later layers then miss its error."""
-    try:
-        values = gguf.quants.dequantize(np.array(stored), gguf.GGMLQuantizationType(kind))
-    except (NotImplementedError, ValueError):
-        return None
-    return torch.from_numpy(values).float()

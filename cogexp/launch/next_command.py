@@ -16,19 +16,24 @@ _DROPPED = ("gguf_eval.method", "gguf_eval.quant", "fresh", "hydra.run.dir")
 
 def tuning_hint(cfg: QuantizingConfig, result: RunResult, arguments: Sequence[str]) -> str | None:
     """How to tune the run's smallest file, with the training reused."""
+    from cogexp.compute.grids import GRIDS  # which loads torch
+
     files = [quant for quant in result.quants if quant.level not in UNQUANTIZED]
     if not files or cfg.methods & {"tuned", "trained"} or cfg.converter:
         return None
     level = min(files, key=lambda quant: quant.bytes).level
+    method, advice = "tuned", f"For a better {level} of the same size, tune it"
+    if level in GRIDS and GRIDS[level].needs_training:
+        method, advice = "trained", f"Rounding alone ruins {level}, so train it on its grid"
     kept = [word for word in arguments if word.partition("=")[0].lstrip("+") not in _DROPPED]
     # Hydra wants all overrides in one stretch.
     at = next((i for i, word in enumerate(kept) if "=" in word and word[0] != "-"), len(kept))
-    kept[at + 1 : at + 1] = "gguf_eval.method=tuned", f"gguf_eval.quant={level}"
+    kept[at + 1 : at + 1] = f"gguf_eval.method={method}", f"gguf_eval.quant={level}"
     python = Path(sys.executable)
     if python.is_relative_to(Path.cwd()):
         python = python.relative_to(Path.cwd())
     command = shlex.join([str(python), "-m", "cogexp.train", *map(_as_typed, kept)])
-    return console.printable(f"For a better {level} of the same size, tune it:\n  {command}")
+    return console.printable(f"{advice}:\n  {command}")
 
 
 def _as_typed(word: str) -> str:

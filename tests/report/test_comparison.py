@@ -3,6 +3,8 @@
 import pytest
 
 from cogexp.config.pick import PickConfig
+from cogexp.config.quantizing import QuantizingConfig
+from cogexp.launch.next_command import tuning_hint
 from cogexp.report.pages.terminal import comparison_text, levels_table
 from cogexp.report.ranking.comparison import as_json, compare
 from cogexp.report.ranking.runs import load_runs
@@ -165,6 +167,23 @@ def test_a_tuned_file_that_loses_to_the_imatrix_one_is_marked(tmp_path, imatrix_
     write_result(tmp_path, result)
     assert ("Q4_0 is worse: it has 2.00×" in levels_table(result)) == worse
     assert ("worse than imatrix" in comparison_text(compared(tmp_path))) == worse
+
+
+def test_a_trained_file_far_ahead_of_the_imatrix_one_is_not_called_flawless(tmp_path):
+    write_run(tmp_path, TWO)
+    result = read_result(tmp_path)
+    quant = result.quants[1]
+    quant.method, quant.kld, quant.imatrix_kld = "trained", 0.02, 17.6
+    assert "Trained Q4_0 has under 0.01×" in levels_table(result)
+
+
+@pytest.mark.parametrize(("level", "method"), [("Q4_0", "tuned"), ("Q2_0", "trained")])
+def test_the_advised_method_suits_the_level(tmp_path, level, method):
+    write_run(tmp_path, TWO)
+    result = read_result(tmp_path)
+    result.quants[1].level = level
+    advice = tuning_hint(QuantizingConfig(), result, ["seed=1"])
+    assert advice.endswith(f"seed=1 gguf_eval.method={method} gguf_eval.quant={level}")
 
 
 @pytest.mark.parametrize("width", [80, 100])

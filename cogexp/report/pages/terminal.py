@@ -69,11 +69,14 @@ def _tuning_notes(quants: Sequence[QuantResult]) -> Iterator[str]:
     for quant in quants:
         if quant.kld is None or not quant.imatrix_kld:
             continue
-        figures = f"{quant.kld / quant.imatrix_kld:.2f}× the KL divergence of its imatrix file"
+        ratio = quant.kld / quant.imatrix_kld
+        times = f"{ratio:.2f}" if ratio >= 0.01 else "under 0.01"
+        figures = f"{times}× the KL divergence of its imatrix file"
+        name = f"{'Trained' if quant.method == 'trained' else 'Tuned'} {quant.level}"
         if quant.lost_to_imatrix:
-            yield f"Tuned {quant.level} is worse: it has {figures}. Use gguf_eval.method=imatrix."
+            yield f"{name} is worse: it has {figures}. Use gguf_eval.method=imatrix."
         else:
-            yield f"Tuned {quant.level} has {figures}."
+            yield f"{name} has {figures}."
 
 
 def _findings(name: str, scores: QuantResult) -> Iterator[str]:

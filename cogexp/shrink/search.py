@@ -15,7 +15,7 @@ from cogexp.llama.header import read_header
 from cogexp.metrics import PER_TOKEN
 from cogexp.quantize.stage import grid_type
 from cogexp.report.ranking.runs import Run
-from cogexp.report.ranking.verdicts import holds, pick_among
+from cogexp.report.ranking.verdicts import beats, holds, pick_among
 from cogexp.results import QuantResult
 from cogexp.shipping import Shipping
 from cogexp.shrink.shapes import Shape, ladder, steps_to
@@ -109,6 +109,8 @@ class Search:
             )
             tried = self._try(model, shape, str(shape), effort)
             model = tried.model
+            if missed and beats(self._run(), tried.quant, missed[-1].quant, self.shipping.cfg.pick):
+                missed = []  # training, and not size, is what the larger one lacked
             holding, missed = (tried, []) if self._holds(tried) else (holding, [*missed, tried])
             if len(missed) == _MISSES:
                 break

@@ -92,6 +92,13 @@ def holds(run: Run, quant: QuantResult, cfg: PickConfig) -> tuple[str, bool]:
     return score, row.verdict in (PICK, SAFEST, WITHIN)
 
 
+def beats(run: Run, quant: QuantResult, other: QuantResult, cfg: PickConfig) -> bool:
+    """By the pick's metric, with no regard to chance."""
+    metric = rank(build_rows([run]), cfg)[0].metric
+    ours, theirs = metric.of(quant), metric.of(other)
+    return ours is not None and theirs is not None and metric.beats(ours, theirs)
+
+
 def pick_among(run: Run, cfg: PickConfig) -> QuantResult | None:
     pick = rank(build_rows([run]), cfg)[0].pick
     return pick.scores if pick else None

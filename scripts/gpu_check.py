@@ -38,13 +38,14 @@ from cogexp.config.trainer import TrainerConfig
 from cogexp.data.examples import Example
 from cogexp.errors import first_line
 from cogexp.libraries import quieten
+from cogexp.llama.decoding import decoded
 from cogexp.llama.header import read_header
 from cogexp.models.families import EMBEDDINGS, FAMILIES
 from cogexp.models.lora import add_adapter
 from cogexp.models.parts import trainable
 from cogexp.quantize.tuned.gradients import save_sensitivity
 from cogexp.quantize.tuned.network import Network
-from cogexp.quantize.tuned.tuner import Tuner, decoded, stored_rows
+from cogexp.quantize.tuned.tuner import Tuner, stored_rows
 from cogexp.store import Store
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
@@ -251,7 +252,7 @@ def with_weights_of(path: Path, model: Any) -> Any:
             for own, rows in FAMILIES["llama"].file_rows(name, len(weight), model.config).items():
                 values = decoded(stored_rows(path, tensors[own]), tensors[own].type)
                 assert values is not None
-                weight.data[rows] = values.to(weight.device)
+                weight.data[rows] = torch.from_numpy(values).to(weight.device)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Where the walk goes, given how many of 1,000 rows each shape in turn gets wrong."""
+"""Where the walk goes and what it says, given how many of 1,000 rows each file gets wrong."""
 
 from types import SimpleNamespace
 
@@ -7,7 +7,10 @@ from transformers import LlamaConfig
 
 from cogexp.config.pick import PickConfig
 from cogexp.config.shrink import ShrinkConfig
+from cogexp.report.ranking.advice import advise
+from cogexp.report.ranking.rows import build_rows
 from cogexp.report.ranking.runs import load_run
+from cogexp.report.ranking.verdicts import rank
 from cogexp.shrink.search import Search, _Tried
 from tests.report.made_up import calls, write_run
 
@@ -51,3 +54,17 @@ def test_the_walk_goes_on_while_the_misses_improve(wrong, tried, holding, tmp_pa
     )
     found = Scripted(SimpleNamespace(config=SMOLLM2), SimpleNamespace(cfg=cfg), None, 0)._walk()
     assert (names, found and str(found.shape)) == (tried, holding)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "named"),
+    [((30, 19), "Q2_K, 88.0 MB, came near: 1.9 points"), ((30, 35), "Q4_0"), ((50, 45), None)],
+)
+def test_a_much_smaller_file_that_came_near_is_named(wrong, named, tmp_path):
+    levels = {"F16": 0, "Q8_0": 25, "Q4_0": wrong[0], "Q2_K": wrong[1]}  # Q8_0 saves too little
+    run = load_run(write_run(tmp_path, {x: calls(count, 1000) for x, count in levels.items()}))
+    rows = build_rows([run])
+    advice = advise(rank(rows, PickConfig(accuracy_tolerance=0.02, against="full"))[0], rows)
+    notes = [note for note in advice.notes if "came near" in note]
+    assert advice.headline.startswith("Pick: F16") and len(notes) == bool(named)
+    assert all(x.startswith(named) and x.endswith(f"gguf/{named[:4]}.gguf.") for x in notes)

@@ -119,6 +119,8 @@ def _on_shrinking(ranking: Ranking, pick: Row) -> Iterator[str]:
     result, metric = pick.run.result, ranking.metric
     if result.out_of_time:
         yield "shrink.minutes cut the search short. With more time, a smaller file may hold."
+    if ranking.cfg.against == "full":
+        yield from _on_near_miss(ranking, pick)
     if pick.scores.shape is None:
         if any(row.scores.shape for row in ranking.files):
             yield (
@@ -137,8 +139,21 @@ def _on_shrinking(ranking: Ranking, pick: Row) -> Iterator[str]:
             + lost * (gap > ranking.tolerance)
         )
     if full.replies_per_s and (speed := pick.scores.replies_per_s):
-        times = f"{speed / full.replies_per_s:,.0f}× the full {full.level} file's"
+        ratio = speed / full.replies_per_s
+        times = f"{ratio:,.{int(ratio < 10)}f}× the full {full.level} file's"
         yield f"It gives {speed:,.1f} replies a second, {times}."
+
+
+def _on_near_miss(ranking: Ranking, pick: Row) -> Iterator[str]:
+    """A user may gladly give a little more of the score for half the size."""
+    small = [row for row in ranking.scored if 2 * row.scores.bytes <= pick.scores.bytes]
+    miss = min(small, key=lambda row: (row.gap is None, row.gap, row.scores.bytes), default=None)
+    if miss and miss.path and miss.gap is not None and 0 < miss.gap <= 2 * ranking.tolerance:
+        yield (
+            f"{miss.name}, {console.size(miss.scores.bytes)}, came near: "
+            f"{ranking.metric.show_gap(miss.gap)} behind the full model on the validation rows. "
+            f"If that will do, it is {near(miss.path)}."
+        )
 
 
 def _why_undecided(ranking: Ranking) -> str:

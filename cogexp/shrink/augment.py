@@ -42,8 +42,10 @@ class Augmenter:
         self._words = sorted(words)
         self._own_words = [x for row in records for x in sorted(_words(row, "user")) if x.isalpha()]
 
-    def vary(self, record: Record) -> Record | None:
-        """None if nothing changed."""
+    def vary(self, record: Record, seed: int | None = None) -> Record | None:
+        """None if nothing changed. With a `seed`, earlier calls play no part in the result."""
+        if seed is not None:
+            self._random.seed(seed)
         answer = _words(record, "assistant")
         fixed = _words(record, "system") | _words(record, "tool")
         swaps = {

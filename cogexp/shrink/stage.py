@@ -3,12 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -17,8 +14,7 @@ from cogexp.compute.device import choose_hardware
 from cogexp.compute.heap import release_memory
 from cogexp.compute.packing import pack
 from cogexp.config.optimizer import OptimizerConfig
-from cogexp.data.examples import Example, are_labels, sample_indices
-from cogexp.data.masking import ChatMasker
+from cogexp.data.examples import Example, sample_indices
 from cogexp.data.summary import counted
 from cogexp.errors import ConfigError
 from cogexp.export.vocabulary import tokenizer_spec
@@ -27,32 +23,30 @@ from cogexp.models.parts import count_parameters
 from cogexp.models.save import save_model
 from cogexp.models.tokenizer import tokenizer_key
 from cogexp.models.vocabulary import ids_in, keep_tokens
-from cogexp.sequences import Mapped
 from cogexp.shrink import augment
 from cogexp.shrink.importance import layers_to_keep, second_moments
 from cogexp.shrink.pruning import pruned
+from cogexp.shrink.rows import RecoveryRows
 from cogexp.shrink.shapes import Shape, asked_for, prunable_family, shape_of
 from cogexp.shrink.vocabulary import retokenized, trimmed, used_in
-from cogexp.store import fingerprint
 from cogexp.training import processes
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.inputs import Inputs
 from cogexp.training.job import WITNESS_FILE
-from cogexp.training.log_probs import with_top_tokens
 from cogexp.training.losses.distill import distill
 from cogexp.training.setup import Plan, run
 from cogexp.training.stage import SavedModel
 
-VERSION = 1
+VERSION = 2
 # Each recovery costs what it would to train the full model on this many tokens.
 RECOVERY_TOKENS = 60_000
-AUGMENTED_TOKENS, _MOST_COPIES = 200_000, 12
+AUGMENTED_TOKENS = 200_000
 _MOST_EPOCHS, _USUAL_STEPS = 8, 600
-_TOP_TOKENS, _TEACHER_WEIGHT = 16, 0.5
-_LEAST_BELIEF = math.log(0.1)  # of the teacher in each token of an augmented row's answer
+_TEACHER_WEIGHT = 0.5
 _WIDTH_TOKENS, _DEPTH_WORK = 8000, 8e10  # the latter is tokens times weights
 _RATE, _RATE_AT = 1e-3, 10e6  # it falls with the root of the weights
+_HIGHEST_RATE, _DECAY = 2.5e-3, 0.1
 
 
 def token_cost(examples: Sequence[Example], batch: int = 16) -> float:
@@ -93,6 +87,8 @@ class Shrinker:
                 f"The task needs {len(self.tokenizer):,} of {len(blueprint.tokenizer):,} tokens."
             )
         self._cost = token_cost(self.data.train.examples)
+        wanted = round(self._extra_tokens / self._cost)
+        self._rows = RecoveryRows(self.inputs, self.data.train, self.tokenizer, wanted)
         self._taught: Sequence[Example] | None = None
 
     def step(self, full: SavedModel, parent: SavedModel, shape: Shape, effort: float) -> SavedModel:
@@ -120,10 +116,13 @@ class Shrinker:
         def make(folder: Path) -> None:
             with processes.alone():
                 examples = self._taught_rows(full) if tokens else []
-                model = self._cut(self._load(parent, is_full=parent == full), shape)
+                model = self._load(parent, is_full=parent == full)
+                again = shape_of(model.config) == shape  # then it needs other rows than last time
+                model = self._cut(model, shape)
                 release_memory()
                 if tokens:
-                    self._recover(model, examples, tokens, store.work_folder("shrink", inputs))
+                    work = store.work_folder("shrink", inputs)
+                    self._recover(model, examples, tokens, work, again)
             Witness.of(model, self.data.train.examples[0].ids, "").save(folder / WITNESS_FILE)
             save_model(model, self.tokenizer, folder / "model")
 
@@ -161,50 +160,15 @@ class Shrinker:
         return [train.examples[at] for at in train.sample(max(round(tokens / self._cost), 4))]
 
     def _taught_rows(self, full: SavedModel) -> Sequence[Example]:
-        """The training rows and the augmented ones that the full model agrees with."""
         if self._taught is None:
-            own, extra, cfg = self.data.train.examples, self._augmented, self.inputs.cfg
-            every = Mapped(
-                len(own) + len(extra), lambda at: own[at] if at < len(own) else extra[at - len(own)]
+            self._taught = self._rows.taught(
+                full.key, lambda: self._load(full, True), self.hardware
             )
-            key = [full.key, self.data.train.key, fingerprint([x.ids.tolist() for x in extra])]
-            taught = with_top_tokens(
-                every,
-                key,
-                lambda: self._load(full, True),
-                _TOP_TOKENS,
-                cfg.trainer,
-                self.hardware,
-                self.inputs.store,
-            )
-            tops = ((at, taught[at].teacher) for at in range(len(own), len(every)))
-            sound = [at for at, top in tops if top and top.log_probs[:, 0].min() > _LEAST_BELIEF]
-            if extra:
-                console.say(
-                    f"The full model agrees with {len(sound):,} of {len(extra):,} augmented rows."
-                )
-            places = [*range(len(own)), *sound]
-            self._taught = Mapped(len(places), lambda at: taught[places[at]])
         return self._taught
 
-    @cached_property
-    def _augmented(self) -> list[Example]:
-        train = self.data.train
-        if train.answers is None:
-            return []
-        count = min(round(self._extra_tokens / self._cost), _MOST_COPIES * len(train.records))
-        records = [train.records[at] for at in sample_indices(len(train.records), max(count, 1))]
-        has_labels = train.labelled or are_labels(train.answers)
-        augmenter = augment.Augmenter(records, self.inputs.blueprint.tokenizer, has_labels)
-        varied = filter(None, map(augmenter.vary, islice(cycle(records), 4 * count)))
-        masker = ChatMasker(self.tokenizer, self.inputs.cfg.data.max_length)
-        return [
-            Example(np.array(row.ids, np.int32), np.frombuffer(row.trained, np.bool_), "augmented")
-            for record in islice(varied, count)
-            for row in masker.mask(record).rows
-        ]
-
-    def _recover(self, model: Any, examples: Sequence[Example], tokens: int, work: Path) -> None:
+    def _recover(
+        self, model: Any, examples: Sequence[Example], tokens: int, work: Path, again: bool
+    ) -> None:
         cfg, weights = self.inputs.cfg, count_parameters(model)
         rows, least = (
             min(tokens / self._cost, _MOST_EPOCHS * len(examples)),
@@ -215,17 +179,19 @@ class Shrinker:
         console.say(
             f"Distilling into {weights:,} parameters for {counted(steps, 'step')} of {size} rows."
         )
+        seed = cfg.seed ^ (weights + again) % 2**16
+        rate = min(_RATE * (_RATE_AT / weights) ** 0.5, _HIGHEST_RATE)
         plan = Plan(
             model.requires_grad_().train(),
-            ShuffledBatches(examples, size, seed=cfg.seed ^ weights % 2**16),
+            ShuffledBatches(self._rows.filled(examples, steps * size, seed), size, seed),
             steps,
             replace(cfg.trainer, strategy="ddp", resume_from=None),
-            OptimizerConfig(lr=_RATE * min((_RATE_AT / weights) ** 0.5, 1.5), schedule="linear"),
+            OptimizerConfig(lr=rate, weight_decay=_DECAY, schedule="linear"),
             self.hardware,
             checkpoints,
             [],
             cfg.seed,
-            max([self.data.train.max_tokens, *(len(x.ids) for x in self._augmented)]),
+            self._rows.longest,
             loss=distill(_TEACHER_WEIGHT),
         )
         run(plan, checkpoints.newest_state())

@@ -15,7 +15,7 @@ from cogexp.llama.header import read_header
 from cogexp.metrics import PER_TOKEN
 from cogexp.quantize.stage import grid_type
 from cogexp.report.ranking.runs import Run
-from cogexp.report.ranking.verdicts import beats, holds, pick_among
+from cogexp.report.ranking.verdicts import Standing, pick_among, standing
 from cogexp.results import QuantResult
 from cogexp.shipping import Shipping
 from cogexp.shrink.shapes import Shape, ladder, steps_to
@@ -24,7 +24,6 @@ from cogexp.training.stage import SavedModel
 
 T = TypeVar("T")
 FULL_MODEL = "full_model"
-_MISSES = 2  # in a row end the walk: a smaller model trains for longer, and may do better
 _OF_THE_FULL_MODEL = ("Q8_0", "Q4_0")
 
 
@@ -67,6 +66,7 @@ class _Tried:
     file: GgufFile
     quant: QuantResult
     shape: Shape
+    standing: Standing
 
 
 @dataclass
@@ -109,15 +109,16 @@ class Search:
             )
             tried = self._try(model, shape, str(shape), effort)
             model = tried.model
-            if missed and beats(self._run(), tried.quant, missed[-1].quant, self.shipping.cfg.pick):
-                missed = []  # training, and not size, is what the larger one lacked
-            holding, missed = (tried, []) if self._holds(tried) else (holding, [*missed, tried])
-            if len(missed) == _MISSES:
+            now = tried.standing
+            holding, missed = (tried, []) if now.holds else (holding, [*missed, tried])
+            # A smaller model trains for longer and may do better, and near misses differ by chance.
+            if len(missed) > 1 and not now.is_near and now.gap >= missed[-2].standing.gap:
                 break
-        for near in self._while_there_is_time(iter(missed[:1] if effort else [])):
+        best = sorted(missed, key=lambda each: each.standing.gap)[:1]
+        for near in self._while_there_is_time(iter(best if effort else [])):
             console.say(f"\nTraining {near.shape} for as long again.")
             tried = self._try(near.model, near.shape, f"{near.shape}-longer", effort)
-            holding = tried if self._holds(tried) else holding
+            holding = tried if tried.standing.holds else holding
         return holding
 
     def _try(self, parent: SavedModel, shape: Shape, name: str, effort: float) -> _Tried:
@@ -138,7 +139,7 @@ class Search:
             small = self._small.named(str(shape))
             reference = small.reference_of(model)
             file = small.quantized(cfg.gguf_eval.levels[0], "plain", reference, model)
-            return self._holds(self._score(small, model, file, shape))
+            return self._score(small, model, file, shape).standing.holds
         return False
 
     def _lower_the_level(self, holding: _Tried) -> None:
@@ -150,23 +151,20 @@ class Search:
             if grid and any(width % grid.stored_block for width in widths):
                 continue
             file = small.quantized(level, "trained", reference, model)
-            if not self._holds(self._score(small, model, file, holding.shape)):
+            if not self._score(small, model, file, holding.shape).standing.holds:
                 break
 
     def _score(self, shipping: Shipping, model: SavedModel, file: GgufFile, shape: Shape) -> _Tried:
-        tried = _Tried(shipping, model, file, shipping.ship_candidate(file), shape)
-        self._tried.append(tried)
-        score, verdict = holds(self._run(), tried.quant, self.shipping.cfg.pick)
-        outcome = "" if len(self._tried) == 1 else ": it holds" if verdict else ": it falls short"
+        quant = shipping.ship_candidate(file)
+        found = standing(self._run(), quant, self.shipping.cfg.pick)
+        outcome = "" if not self._tried else ": it holds" if found.holds else ": it falls short"
         console.say(
             f"{file.level} of {shipping.shape or 'the full model'}, "
-            f"{console.size(tried.quant.bytes)}, {score}{outcome}. "
+            f"{console.size(quant.bytes)}, {found.score}{outcome}. "
             f"{self._minutes():.0f} minutes so far."
         )
-        return tried
-
-    def _holds(self, tried: _Tried) -> bool:
-        return holds(self._run(), tried.quant, self.shipping.cfg.pick)[1]
+        self._tried.append(_Tried(shipping, model, file, quant, shape, found))
+        return self._tried[-1]
 
     def _run(self) -> Run:
         return Run(self.shipping.folder, self.shipping.result, examples=self.shipping.examples)

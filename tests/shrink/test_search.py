@@ -10,7 +10,7 @@ from cogexp.config.shrink import ShrinkConfig
 from cogexp.report.ranking.advice import advise
 from cogexp.report.ranking.rows import build_rows
 from cogexp.report.ranking.runs import load_run
-from cogexp.report.ranking.verdicts import rank
+from cogexp.report.ranking.verdicts import rank, standing
 from cogexp.shrink.search import Search, _Tried
 from tests.report.made_up import calls, write_run
 
@@ -23,10 +23,10 @@ LEVELS = ("Q8_0", "Q4_K_M", "Q4_0", "Q2_K")  # they stand for the files, from la
 @pytest.mark.parametrize(
     ("wrong", "tried", "holding"),
     [
-        ((40, 50, 0), ["14x576x768", "6x576x768", "14x576x768-longer"], "14x576x768"),
-        ((40, 40, 40), ["14x576x768", "6x576x768", "14x576x768-longer"], None),
+        ((45, 50, 0), ["14x576x768", "6x576x768", "14x576x768-longer"], "14x576x768"),
+        ((45, 45, 45), ["14x576x768", "6x576x768", "14x576x768-longer"], None),
         (
-            (50, 40, 60, 0),
+            (50, 45, 60, 0),
             ["14x576x768", "6x576x768", "6x384x512", "6x576x768-longer"],
             "6x576x768",
         ),
@@ -35,19 +35,22 @@ LEVELS = ("Q8_0", "Q4_K_M", "Q4_0", "Q2_K")  # they stand for the files, from la
             ["14x576x768", "6x576x768", "6x384x512", "6x576x768-longer"],
             "14x576x768",
         ),
+        (
+            (20, 25, 60, 60),
+            ["14x576x768", "6x576x768", "6x384x512", "14x576x768-longer"],
+            None,
+        ),
     ],
 )
-def test_the_walk_goes_on_while_the_misses_improve(wrong, tried, holding, tmp_path):
+def test_the_walk_goes_on_while_the_misses_are_near_or_improve(wrong, tried, holding, tmp_path):
     levels = {level: calls(count, 1000) for level, count in zip(LEVELS, wrong, strict=False)}
     run, names = load_run(write_run(tmp_path, {"F16": calls(0, 1000)} | levels)), []
 
     class Scripted(Search):
         def _try(self, parent, shape, name, effort):
             names.append(name)
-            return _Tried(None, None, None, run.result.quants[len(names)], shape)
-
-        def _run(self):
-            return run
+            quant = run.result.quants[len(names)]
+            return _Tried(None, None, None, quant, shape, standing(run, quant, cfg.pick))
 
     cfg = SimpleNamespace(
         shrink=ShrinkConfig(), pick=PickConfig(accuracy_tolerance=0.02, against="full")

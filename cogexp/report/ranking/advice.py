@@ -148,7 +148,7 @@ def _on_near_miss(ranking: Ranking, pick: Row) -> Iterator[str]:
     """A user may gladly give a little more of the score for half the size."""
     small = [row for row in ranking.scored if 2 * row.scores.bytes <= pick.scores.bytes]
     miss = min(small, key=lambda row: (row.gap is None, row.gap, row.scores.bytes), default=None)
-    if miss and miss.path and miss.gap is not None and 0 < miss.gap <= 2 * ranking.tolerance:
+    if miss and miss.path and miss.gap and miss.gap > 0 and ranking.is_near(miss):
         yield (
             f"{miss.name}, {console.size(miss.scores.bytes)}, came near: "
             f"{ranking.metric.show_gap(miss.gap)} behind the full model on the validation rows. "

@@ -64,6 +64,9 @@ class Ranking:
         loss = math.inf if row.scores.eval_loss is None else row.scores.eval_loss
         return self.metric.sign * self.value(row), loss
 
+    def is_near(self, row: Row) -> bool:
+        return row.gap is not None and row.gap <= 2 * self.tolerance
+
     def reference_of(self, row: Row) -> Row | None:
         same = (other for other in self.rows if other.run.model == row.run.model)
         return next((other for other in same if other.is_reference), None)
@@ -84,19 +87,25 @@ def rank(rows: Sequence[Row], cfg: PickConfig) -> list[Ranking]:
     return rankings
 
 
-def holds(run: Run, quant: QuantResult, cfg: PickConfig) -> tuple[str, bool]:
-    """For a search: a file's score in words, and whether the pick's rule lets it ship."""
+@dataclass(frozen=True)
+class Standing:
+    """How a file of a search compares with the full model."""
+
+    score: str  # in words
+    gap: float
+    holds: bool  # the pick's rule lets it ship
+    is_near: bool
+
+
+def standing(run: Run, quant: QuantResult, cfg: PickConfig) -> Standing:
     ranking = rank(build_rows([run]), replace(cfg, max_mb=None))[0]
     row = next(row for row in ranking.files if row.scores is quant)
-    score = f"{ranking.metric.title} {ranking.metric.show(ranking.value(row))}"
-    return score, row.verdict in (PICK, SAFEST, WITHIN)
-
-
-def beats(run: Run, quant: QuantResult, other: QuantResult, cfg: PickConfig) -> bool:
-    """By the pick's metric, with no regard to chance."""
-    metric = rank(build_rows([run]), cfg)[0].metric
-    ours, theirs = metric.of(quant), metric.of(other)
-    return ours is not None and theirs is not None and metric.beats(ours, theirs)
+    return Standing(
+        f"{ranking.metric.title} {ranking.metric.show(ranking.value(row))}",
+        math.inf if row.gap is None else row.gap,
+        row.verdict in (PICK, SAFEST, WITHIN),
+        ranking.is_near(row),
+    )
 
 
 def pick_among(run: Run, cfg: PickConfig) -> QuantResult | None:

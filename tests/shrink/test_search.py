@@ -2,12 +2,14 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from transformers import LlamaConfig
 
 from cogexp.config.pick import PickConfig
 from cogexp.config.shrink import ShrinkConfig
 from cogexp.report.ranking.advice import advise
+from cogexp.report.ranking.pick import AgainstFull, Candidate
 from cogexp.report.ranking.rows import build_rows
 from cogexp.report.ranking.runs import load_run
 from cogexp.report.ranking.verdicts import rank, standing
@@ -71,3 +73,21 @@ def test_a_much_smaller_file_that_came_near_is_named(wrong, named, tmp_path):
     notes = [note for note in advice.notes if "came near" in note]
     assert advice.headline.startswith("Pick: F16") and len(notes) == bool(named)
     assert all(x.startswith(named) and x.endswith(f"gguf/{named[:4]}.gguf.") for x in notes)
+
+
+@pytest.mark.parametrize(
+    ("wrong_by_size", "picked"),
+    [
+        ({90: 10, 5: 17, 2: 19}, 5),  # 1.7 points, and a standard error of 0.41
+        ({90: 10, 5: 19, 2: 17}, 2),
+        ({90: 10, 5: 21, 2: 30}, 90),
+        ({40: 10, 5: 17}, 40),
+        ({90: 10, 5: 10, 2: 17}, 5),
+    ],
+)
+def test_the_best_of_the_far_smaller_files_needs_no_margin(wrong_by_size, picked):
+    files = [
+        Candidate("", size, (np.arange(1000) < wrong).astype(float))
+        for size, wrong in ({270: 0} | wrong_by_size).items()
+    ]
+    assert files[AgainstFull(files, np.ones(1000), 0.02, 1.0).pick()[0]].bytes == picked

@@ -110,7 +110,7 @@ def _why_against_full(ranking: Ranking, pick: Row, full: Row) -> str:
     if pick.scores.shape is None:
         return f"No shrunk model stayed within {bar} on {rows}, so the full one ships."
     return (
-        f"It is the smallest file that stayed within {bar}, with a margin for chance, on {rows}. "
+        f"It stayed within {bar} on {rows}, and no smaller file did so with a margin for chance. "
         "Those rows chose it, so their figure flatters it."
     )
 

@@ -15,6 +15,7 @@ from cogexp.report.ranking.intervals import Gaps, Values
 ERROR_RATE = 0.05
 # Files of one level differ by a few bytes of metadata, which should not decide anything.
 _SAME_SIZE = 1.001
+_FAR_SMALLER = 10  # times, which is worth more than the margin of a search
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,8 @@ class AgainstFull(Contest):
     """For a search: the smallest file whose gap to the full model, plus a margin, is tolerated.
 
     A proof for each of many models would take far more rows than can be spared. The margin is one
-    standard error, and at most half the tolerance. The test rows then check the one file chosen.
+    standard error, and at most half the tolerance. Of the files that are far smaller than any
+    that clears it, the best needs none. The test rows then check the one file chosen.
     """
 
     def __init__(self, files: Sequence[Candidate], *others: Any) -> None:
@@ -127,9 +129,18 @@ class AgainstFull(Contest):
         self.best = next(x for x in self._ranked if files[x].bytes * _SAME_SIZE >= largest)
 
     def shown(self, file: int) -> bool:
+        return self._is_within(file, margin=file != self._spared)
+
+    def _is_within(self, file: int, margin: bool) -> bool:
         gaps = self._gaps(file, self.best)
         error = float((gaps.values * gaps.weights).std()) / len(gaps.values) ** 0.5
-        return gaps.mean + min(error, self.tolerance / 2) <= self.tolerance + 1e-9
+        return gaps.mean + margin * min(error, self.tolerance / 2) <= self.tolerance + 1e-9
+
+    @cached_property
+    def _spared(self) -> int | None:
+        clear = [file for file in self._ranked if self._is_within(file, margin=True)]
+        most = min(self.files[file].bytes for file in clear) / _FAR_SMALLER
+        return next((file for file in self._ranked if self.files[file].bytes <= most), None)
 
     def ruled_out(self, file: int) -> bool:
         return not self.shown(file)

@@ -226,7 +226,7 @@ def _on_test(ranking: Ranking) -> Iterator[str]:
         None: f"On the test data, it has {score}.",
         "confirmed": f"The test data confirms it: {score}, within the tolerance of {rivals}.",
         "inconclusive": (
-            f"On the test data it has {score}, against {rivals}. So few rows leave room for a "
+            f"On the test data it has {score}, against {rivals}. Chance leaves room for a "
             f"true gap of over {metric.show_gap(ranking.tolerance)}."
         ),
         "contradicted": f"The test data contradicts it: {score}, too far behind {rivals}.",

@@ -10,7 +10,8 @@ import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ import torch
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    PrinterCallback,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -65,6 +67,11 @@ SHAPES = {
     "qwen3": (1024, 3072, 16, 8, 128, 151936),
     "gemma3_text": (640, 2048, 4, 1, 256, 262144),
 }
+TIMED = {  # model type, layers, LoRA rank
+    "SmolLM2-135M": ("llama", 30, 0),
+    "Qwen3-0.6B": ("qwen3", 28, 0),
+    "Qwen3-0.6B, LoRA": ("qwen3", 28, 16),
+}
 SMALL = (64, 64, 2, 1, 32, 300)
 TOLERANCE = {"fp32": 2e-3, "bf16": 0.1, "fp16": 0.03}  # of the gradient, relative
 BATCH = 16
@@ -76,13 +83,15 @@ class Checks:
     small: bool
     folder: Path
 
-    def model(self, kind: str = "llama", layers: int = 2, seed: int = 0) -> Any:
+    def model(self, kind: str = "llama", layers: int = 2, seed: int = 0, rank: int = 0) -> Any:
         sizes = dict(zip(_KEYS.split(), SMALL if self.small else SHAPES[kind], strict=True))
         torch.manual_seed(seed)
         config = AutoConfig.for_model(
             kind, **sizes, num_hidden_layers=layers, tie_word_embeddings=True
         )
-        return AutoModelForCausalLM.from_config(config).to(self.hardware.device)
+        with self.hardware.device:
+            model = AutoModelForCausalLM.from_config(config)
+        return add_adapter(model, ModelConfig(name="random", lora_rank=rank)) if rank else model
 
     def rows(self, count: int = BATCH) -> list[Example]:
         """A shared system prompt, then a question and an answer of any length."""
@@ -119,7 +128,7 @@ class Checks:
         return self.twins(self.model(kind), self.rows(count), SFT, precision)
 
     def lora(self) -> str:
-        model = add_adapter(self.model(), ModelConfig(name="random", lora_rank=16))
+        model = self.model(rank=16)
         for weight in trainable(model).values():
             weight.data.normal_(std=0.02)
         return self.twins(model, self.rows(6), SFT, self.hardware.precision)
@@ -186,11 +195,13 @@ class Checks:
         assert ours < min(plain, 1.3 * twin), figures
         return figures
 
-    def speeds(self) -> Iterator[list[str]]:
-        steps, layers = (3, 2) if self.small else (24, 30)
-        rows, warm = self.rows(steps * BATCH), steps // 3  # the first steps compile
+    def speeds(self, kind: str, layers: int, rank: int) -> list[str]:
+        """Tokens a second of each trainer, then the peak memory of each."""
+        steps, layers = (3, 2) if self.small else (36, layers)
+        rows, warm = self.rows(steps * BATCH), steps // 3  # the first steps are slower
         tokens = sum(len(row.ids) for row in rows[warm * BATCH :])
-        for name, train in {"cogexp": self._ours, "Trainer": self._theirs}.items():
+        rates, peaks = [], []
+        for train in (self._ours, self._theirs):
             release_memory()
             if self.hardware.device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats()
@@ -200,9 +211,10 @@ class Checks:
                 torch.ones(1, device=self.hardware.device).item()  # waits for the device
                 ends.append(time.perf_counter())
 
-            train(self.model(layers=layers), steps, tick)
-            rate = tokens / (ends[-1] - ends[warm - 1])
-            yield [name, f"{rate:,.0f}", f"{self.hardware.peak_memory_gb():.2f}"]
+            train(self.model(kind, layers, rank=rank), steps, tick)
+            rates.append(tokens / (ends[-1] - ends[warm - 1]))
+            peaks.append(f"{self.hardware.peak_memory_gb():.2f}")
+        return [*(f"{rate:,.0f}" for rate in rates), f"{rates[0] / rates[1]:.2f}", *peaks]
 
     def _ours(self, model: Any, steps: int, tick: Callable[[], None]) -> None:
         from cogexp.training.loop import Callback
@@ -227,7 +239,9 @@ class Checks:
         )
         clock = type("Clock", (TrainerCallback,), {"on_step_end": lambda *_, **__: tick()})()
         rows: Any = self.rows(steps * BATCH)
-        Trainer(model, arguments, padded, rows, callbacks=[clock]).train()
+        trainer = Trainer(model, arguments, padded, rows, callbacks=[clock])
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
 
 
 def plain_q4_0(model: Any, path: Path) -> Path:
@@ -290,12 +304,14 @@ def main() -> int:
             try:
                 outcome = f"ok      {title}: {check()}"
             except Exception as error:  # one path's fault must not hide the others'
+                traceback.print_exc()
                 outcome, failures = (
                     f"FAILED  {title}: {type(error).__name__}: {first_line(error)}",
                     failures + 1,
                 )
             print(f"{outcome} ({time.perf_counter() - start:.0f} s)", flush=True)
-        print(console.table(["", "tokens/s", "peak GB"], list(own.speeds())))
+        header = ["shape", "tokens/s", "Trainer's", "ratio", "peak GB", "Trainer's"]
+        print(console.table(header, [[name, *own.speeds(*how)] for name, how in TIMED.items()]))
     return int(failures > 0)
 
 

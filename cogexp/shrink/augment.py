@@ -19,7 +19,27 @@ _SPACED = re.compile(r"(\w+)( ?)")
 _ALWAYS = 0.9  # a word is copied if its prompt has it in this share of the answers that have it
 _RARE = 0.01  # of the rows
 _SWAPPED, _MISTYPED, _JOINED = 0.7, 0.12, 0.4
+_PIECED = 0.6  # of the swapped words, where pieces are given
 _DROPPED, _REPLACED = 0.07, 0.08  # of a prompt's other words
+
+
+class Pieces:
+    """Made-up words in which every token of a vocabulary has its turn.
+
+    A name often has one token after a space and others after a quote, so copying it is learned
+    token by token. Real words would hardly ever use the rare ones.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        texts = _token_texts(tokenizer)
+        self._capitals, self._others, self._endings = (
+            sorted({x.strip() for x in texts if re.fullmatch(pattern, x)})
+            for pattern in (" ?[A-Z][a-z]*", " ?[a-z]+", "[a-z]+")
+        )
+
+    def word_like(self, word: str, random: Random) -> str:
+        start = random.choice((self._capitals if word[0].isupper() else self._others) or [word])
+        return start + "".join(random.choices(self._endings or [""], k=random.choice([0, 0, 1, 2])))
 
 
 class Augmenter:
@@ -37,20 +57,30 @@ class Augmenter:
             if word.isdigit()
             or (word.isalpha() and _ALWAYS * said[word] <= count <= max(2, _RARE * len(records)))
         }
-        texts = tokenizer.batch_decode([[id] for id in range(len(tokenizer))])
+        self._said = None if has_labels else said
+        texts = _token_texts(tokenizer)
         words = {x.strip().lower() for x in texts if re.fullmatch(r" ?[A-Za-z][a-z]{1,9}", x)}
         self._words = sorted(words)
         self._own_words = [x for row in records for x in sorted(_words(row, "user")) if x.isalpha()]
 
-    def vary(self, record: Record, seed: int | None = None) -> Record | None:
+    def copied_in(self, record: Record) -> list[str]:
+        """The words that its answer copies from its prompt, and that could be any others."""
+        fixed = _words(record, "system") | _words(record, "tool")
+        both, said = _words(record, "assistant") & _words(record, "user") - fixed, self._said
+        # `records` may be a sample, and a word that it lacks is a rare one.
+        unseen = {x for x in both if said is not None and x not in said}
+        return sorted(both & self._copied | {x for x in unseen if x.isalpha() or x.isdigit()})
+
+    def vary(
+        self, record: Record, seed: int | None = None, pieces: Pieces | None = None
+    ) -> Record | None:
         """None if nothing changed. With a `seed`, earlier calls play no part in the result."""
         if seed is not None:
             self._random.seed(seed)
         answer = _words(record, "assistant")
-        fixed = _words(record, "system") | _words(record, "tool")
         swaps = {
-            word: self._another(word)
-            for word in sorted(answer & _words(record, "user") & self._copied - fixed)
+            word: self._another(word, pieces)
+            for word in self.copied_in(record)
             if self._random.random() < _SWAPPED
         }
 
@@ -64,7 +94,7 @@ class Augmenter:
             holder[key] = _WORD.sub(lambda x: swaps.get(x[0], x[0]), holder[key])
         return None if varied == record else varied
 
-    def _another(self, word: str) -> str:
+    def _another(self, word: str, pieces: Pieces | None) -> str:
         random = self._random
         if word.isdigit():
             least = 10 ** (len(word) - 1) * (word[0] != "0")
@@ -73,7 +103,10 @@ class Augmenter:
                 if len(word) < 20
                 else word
             )
-        new = "".join(random.choices(self._words or [word], k=1 + (random.random() < _JOINED)))
+        if pieces and random.random() < _PIECED:
+            new = pieces.word_like(word, random)
+        else:
+            new = "".join(random.choices(self._words or [word], k=1 + (random.random() < _JOINED)))
         return new.upper() if word[1:].isupper() else new.title() if word[0].isupper() else new
 
     def _disturbed(self, word: str) -> str:
@@ -89,6 +122,10 @@ class Augmenter:
         at = self._random.randrange(1, len(word) - 1)
         one, two = word[at], word[at + 1]
         return word[:at] + self._random.choice([two + one, two, one + one + two]) + word[at + 2 :]
+
+
+def _token_texts(tokenizer: Any) -> list[str]:
+    return tokenizer.batch_decode([[id] for id in range(len(tokenizer))])
 
 
 def _texts(record: Record, role: str) -> Iterator[tuple[Record, str]]:

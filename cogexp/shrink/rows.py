@@ -15,7 +15,7 @@ from cogexp.compute.device import Hardware
 from cogexp.data.examples import Example, Record, Split, TopTokens, are_labels, sample_indices
 from cogexp.data.masking import ChatMasker
 from cogexp.sequences import Mapped
-from cogexp.shrink.augment import Augmenter
+from cogexp.shrink.augment import Augmenter, Pieces
 from cogexp.store import fingerprint
 from cogexp.training.inputs import Inputs
 from cogexp.training.log_probs import with_top_tokens
@@ -23,6 +23,7 @@ from cogexp.training.log_probs import with_top_tokens
 _MOST_COPIES, _TOP_TOKENS = 12, 16
 _LEAST_BELIEF = math.log(0.1)  # of the teacher in each token of an augmented row's answer
 _FRESH = 2 / 3  # the most of a recovery's rows that the teacher has not seen
+_COPYING = 0.3  # of those, set aside for rows that copy a word: it is the slowest thing to learn
 _NEVER = -30.0  # as a log-probability: -inf would make the divergence NaN
 
 
@@ -79,7 +80,9 @@ class RecoveryRows:
 
     def _fresh(self, at: int, random: Random) -> Example | None:
         record = self.train.records[at % len(self.train.records)]
-        varied = self._augmenter.vary(record, random.getrandbits(64))
+        if self._copying and random.random() < _COPYING:
+            record = random.choice(self._copying)
+        varied = self._augmenter.vary(record, random.getrandbits(64), self._pieces)
         rows = [x for x in self._masked(varied or record) if len(x.ids) <= self.longest]
         if not rows:
             return None
@@ -99,6 +102,15 @@ class RecoveryRows:
         assert self.train.answers is not None
         has_labels = self.train.labelled or are_labels(self.train.answers)
         return Augmenter(self._records, self.inputs.blueprint.tokenizer, has_labels)
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        """For fresh rows alone: the teacher would often misspell such words, and so reject them."""
+        return Pieces(self.tokenizer)
+
+    @cached_property
+    def _copying(self) -> list[Record]:
+        return [x for x in self._records if any(map(str.isalpha, self._augmenter.copied_in(x)))]
 
     @cached_property
     def _augmented(self) -> list[Example]:

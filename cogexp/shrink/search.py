@@ -25,6 +25,7 @@ from cogexp.training.stage import SavedModel
 T = TypeVar("T")
 FULL_MODEL = "full_model"
 _OF_THE_FULL_MODEL = ("Q8_0", "Q4_0")
+_RETRIED = 3  # shapes at most, since each costs about twice the one before
 
 
 def check_search(cfg: Config, shipping: Shipping) -> None:
@@ -114,12 +115,20 @@ class Search:
             # A smaller model trains for longer and may do better, and near misses differ by chance.
             if len(missed) > 1 and not now.is_near and now.gap >= missed[-2].standing.gap:
                 break
-        best = sorted(missed, key=lambda each: each.standing.gap)[:1]
-        for near in self._while_there_is_time(iter(best if effort else [])):
-            console.say(f"\nTraining {near.shape} for as long again.")
-            tried = self._try(near.model, near.shape, f"{near.shape}-longer", effort)
-            holding = tried if tried.standing.holds else holding
-        return holding
+        return (self._train_longer(missed, effort) if missed and effort else None) or holding
+
+    def _train_longer(self, missed: list[_Tried], effort: float) -> _Tried | None:
+        """The best miss, and if that is near, larger ones: they saw fewer rows for their cost."""
+        at = min(range(len(missed)), key=lambda place: missed[place].standing.gap)
+        best = missed[at]
+        chosen = missed[at::-1][: _RETRIED if best.standing.is_near else 1]
+        for miss in self._while_there_is_time(iter(chosen)):
+            console.say(f"\nTraining {miss.shape} for longer.")
+            own = effort * (miss.shape.weights / best.shape.weights)
+            tried = self._try(miss.model, miss.shape, f"{miss.shape}-longer", own)
+            if tried.standing.holds:
+                return tried
+        return None
 
     def _try(self, parent: SavedModel, shape: Shape, name: str, effort: float) -> _Tried:
         model, gguf = (

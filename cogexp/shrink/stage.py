@@ -38,7 +38,7 @@ from cogexp.training.losses.distill import distill
 from cogexp.training.setup import Plan, run
 from cogexp.training.stage import SavedModel
 
-VERSION = 2
+VERSION = 3
 # Each recovery costs what it would to train the full model on this many tokens.
 RECOVERY_TOKENS = 60_000
 AUGMENTED_TOKENS = 200_000

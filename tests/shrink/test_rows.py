@@ -42,6 +42,17 @@ def test_a_long_recovery_gets_new_rows_in_place_of_repeats(inputs):
         assert list(row.ids[row.trained]) == list(source.ids[source.trained])
 
 
+def test_rows_that_copy_a_word_come_more_often_than_in_the_data(tmp_path, tiny_llama):
+    rows = [{"prompt": f"just asking {n}", "completion": f"no name, {n + 500}"} for n in range(190)]
+    rows += [{"prompt": f"I am Jo{x}", "completion": f"hello Jo{x}"} for x in "abcdefghij"]
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
+    cfg = load("+experiment=instruct", f"data.path={tmp_path}/a.csv", f"model.name={tiny_llama}")
+    inputs = read_inputs(cfg, Store(tmp_path / "store"))
+    fresh = [x for x in filled(inputs, 900) if x.source == "augmented"]
+    share = np.mean(["hello" in inputs.blueprint.tokenizer.decode(x.ids[x.trained]) for x in fresh])
+    assert 0.25 < share < 0.42  # 30%, and a twentieth of the rest
+
+
 @pytest.mark.parametrize(("count", "wanted"), [(10, 200), (1000, 0)])
 def test_a_short_recovery_or_one_without_augmentation_has_the_taught_rows(inputs, count, wanted):
     assert texts(filled(inputs, count, wanted=wanted)) == texts(inputs.data.train.examples)

@@ -19,7 +19,24 @@ from tests.report.made_up import calls, write_run
 SMOLLM2 = LlamaConfig(
     hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9
 )
-LEVELS = ("Q8_0", "Q4_K_M", "Q4_0", "Q2_K")  # they stand for the files, from large to small
+
+
+def walk(wrong, folder):
+    """The effort that each shape was tried with, by name, and the shape that holds."""
+    efforts = {}
+
+    class Scripted(Search):
+        def _try(self, parent, shape, name, effort):
+            levels = {"F16": calls(0, 1000), "Q4_0": calls(wrong[len(efforts)], 1000)}
+            run, efforts[name] = load_run(write_run(folder / name, levels)), effort
+            quant = run.result.quants[1]
+            return _Tried(None, None, None, quant, shape, standing(run, quant, cfg.pick))
+
+    cfg = SimpleNamespace(
+        shrink=ShrinkConfig(), pick=PickConfig(accuracy_tolerance=0.02, against="full")
+    )
+    found = Scripted(SimpleNamespace(config=SMOLLM2), SimpleNamespace(cfg=cfg), None, 0)._walk()
+    return efforts, found and str(found.shape)
 
 
 @pytest.mark.parametrize(
@@ -45,20 +62,25 @@ LEVELS = ("Q8_0", "Q4_K_M", "Q4_0", "Q2_K")  # they stand for the files, from la
     ],
 )
 def test_the_walk_goes_on_while_the_misses_are_near_or_improve(wrong, tried, holding, tmp_path):
-    levels = {level: calls(count, 1000) for level, count in zip(LEVELS, wrong, strict=False)}
-    run, names = load_run(write_run(tmp_path, {"F16": calls(0, 1000)} | levels)), []
+    efforts, found = walk(wrong, tmp_path)
+    assert (list(efforts), found) == (tried, holding)
 
-    class Scripted(Search):
-        def _try(self, parent, shape, name, effort):
-            names.append(name)
-            quant = run.result.quants[len(names)]
-            return _Tried(None, None, None, quant, shape, standing(run, quant, cfg.pick))
 
-    cfg = SimpleNamespace(
-        shrink=ShrinkConfig(), pick=PickConfig(accuracy_tolerance=0.02, against="full")
-    )
-    found = Scripted(SimpleNamespace(config=SMOLLM2), SimpleNamespace(cfg=cfg), None, 0)._walk()
-    assert (names, found and str(found.shape)) == (tried, holding)
+@pytest.mark.parametrize(
+    ("retries", "holding"),
+    [((0,), "6x256x512"), ((30, 0), "6x384x512"), ((30, 30, 0), "6x576x768"), ((30,) * 3, None)],
+)
+def test_after_a_near_miss_larger_shapes_get_as_many_rows(retries, holding, tmp_path):
+    efforts, found = walk((90, 80, 70, 30, 90, *retries), tmp_path)
+    # Layers × width × (width + MLP), against those of 6x256x512.
+    longer = {"6x256x512-longer": 1, "6x384x512-longer": 1.75, "6x576x768-longer": 3.9375}
+    assert list(efforts.items())[5:] == list(longer.items())[: len(retries)]
+    assert found == holding
+
+
+def test_a_miss_that_is_far_behind_is_the_only_one_trained_longer(tmp_path):
+    efforts, found = walk((90, 80, 70, 90, 70), tmp_path)
+    assert (list(efforts)[4:], found) == (["6x384x512-longer"], None)
 
 
 @pytest.mark.parametrize(

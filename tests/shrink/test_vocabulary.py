@@ -8,7 +8,7 @@ from cogexp.export.probes import AWKWARD
 from cogexp.export.stage import export
 from cogexp.models.tokenizer import load_tokenizer
 from cogexp.models.vocabulary import ids_in, keep_tokens
-from cogexp.shrink.augment import Augmenter
+from cogexp.shrink.augment import Augmenter, Pieces
 from cogexp.shrink.vocabulary import trimmed
 from cogexp.store import Store
 from tests.export.models import byte_level, from_pieces, random_model, save, train_pieces
@@ -60,6 +60,24 @@ def test_copied_names_and_numbers_change_on_both_sides_and_nothing_else_in_an_an
         assert asked["content"].endswith(f"name {answer['name']}")
     assert len({answer["name"] for answer in answers}) > 20
     assert any("please" not in asked["content"] for asked, _ in varied)
+
+
+def test_a_name_from_outside_the_sample_is_swapped_too():
+    sample = [chat(f"book for {name}", f"book {name}") for name in ("Ada", "Bruno", "Chidi")]
+    augmenter = Augmenter(sample, tiny_tokenizer(), has_labels=False)
+    assert augmenter.copied_in(chat("book for Dalia at 9", "book Dalia 9")) == ["9", "Dalia"]
+
+
+def test_made_up_names_use_tokens_that_no_real_word_has():
+    small, row = tiny_tokenizer(), chat("book for Ada", "Ada")
+    augmenter = Augmenter([row], tiny_tokenizer(), has_labels=False)
+    small.add_tokens([" Zqx", "qqz"])
+    pieces = Pieces(small)
+    varied = [x["messages"] for seed in range(4000) if (x := augmenter.vary(row, seed, pieces))]
+    names = {answer["content"] for _, answer in varied}
+    assert all(asked["content"].endswith(answer["content"]) for asked, answer in varied)
+    assert all(name.istitle() for name in names)
+    assert any(x.startswith("Zqx") for x in names) and any(x.endswith("qqz") for x in names)
 
 
 def test_a_label_never_changes():

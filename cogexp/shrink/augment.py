@@ -45,19 +45,19 @@ class Pieces:
 class Augmenter:
     def __init__(self, records: Sequence[Record], tokenizer: Any, has_labels: bool) -> None:
         """The full `tokenizer` gives the new words, most of which the task never had."""
-        self._random = Random(0)
+        self._random, self._has_labels = Random(0), has_labels
         said, copied = Counter[str](), Counter[str]()
         for record in () if has_labels else records:
             asked, answer = _words(record, "user"), _words(record, "assistant")
             said.update(answer)
             copied.update(answer & asked)
-        self._copied = {
+        # `records` may be a sample, and a word that it lacks is a rare one, so it may change.
+        self._kept = said.keys() - {
             word
             for word, count in copied.items()
             if word.isdigit()
             or (word.isalpha() and _ALWAYS * said[word] <= count <= max(2, _RARE * len(records)))
         }
-        self._said = None if has_labels else said
         texts = _token_texts(tokenizer)
         words = {x.strip().lower() for x in texts if re.fullmatch(r" ?[A-Za-z][a-z]{1,9}", x)}
         self._words = sorted(words)
@@ -65,11 +65,11 @@ class Augmenter:
 
     def copied_in(self, record: Record) -> list[str]:
         """The words that its answer copies from its prompt, and that could be any others."""
-        fixed = _words(record, "system") | _words(record, "tool")
-        both, said = _words(record, "assistant") & _words(record, "user") - fixed, self._said
-        # `records` may be a sample, and a word that it lacks is a rare one.
-        unseen = {x for x in both if said is not None and x not in said}
-        return sorted(both & self._copied | {x for x in unseen if x.isalpha() or x.isdigit()})
+        if self._has_labels:
+            return []
+        both = _words(record, "assistant") & _words(record, "user")
+        free = both - self._kept - _words(record, "system") - _words(record, "tool")
+        return sorted(word for word in free if word.isalpha() or word.isdigit())
 
     def vary(
         self, record: Record, seed: int | None = None, pieces: Pieces | None = None

@@ -163,8 +163,11 @@ def _tokenize_parts(
 ) -> dict[str, Split]:
     if not all(records.counts.is_text for records in parts.values()):
         features = {name for records in parts.values() for name in records.counts.features}
+        system = cfg.system
+        if not system and TRAINING in parts and (system := _shared_system(parts[TRAINING])):
+            console.say("All training rows have one system prompt: it becomes the model's default.")
         for change in amend_template(
-            tokenizer, {*features, "training"}, cfg.template_kwargs, cfg.system
+            tokenizer, {*features, "training"}, cfg.template_kwargs, system
         ):
             console.say(change)
     splits, counts = {}, {}
@@ -180,6 +183,17 @@ def _tokenize_parts(
             raise _nothing_left(records, name, counts, cfg, context)
     _say_tokens(parts, counts, cfg, context)
     return splits
+
+
+def _shared_system(records: Records) -> str | None:
+    """The system prompt that opens every row. A model that never met another fails without it."""
+    shared = None
+    for record, _ in records.stream():
+        first = (record.get("messages") or [{}])[0]
+        if first.get("role") != "system" or shared not in (None, first["content"]):
+            return None
+        shared = first["content"]
+    return shared
 
 
 def _nothing_left(

@@ -39,6 +39,26 @@ def test_examples_lead_back_to_their_records_and_lines(run, save, tokenizer):
     assert pickle.loads(pickle.dumps(train)).examples[-1].source == train.examples[44].source
 
 
+def opened_with(system, row):
+    return {"messages": [turn("system", system), *row["messages"]]} if system else row
+
+
+@pytest.mark.parametrize("last", ["same", "Be long.", None])
+def test_a_system_prompt_that_all_rows_share_is_the_default(run, save, tokenizer, last):
+    system = 'Reply "{{ a }}" {# as #} {% JSON %}\n\\n\té'
+    rows = [opened_with(system, row) for row in ROWS[:-1]]
+    rows.append(opened_with(system if last == "same" else last, ROWS[-1]))
+    tokenizer, ask = copy(tokenizer), chat("Hello")
+
+    def prompt(system):
+        return tokenizer.apply_chat_template(opened_with(system, ask)["messages"], tokenize=False)
+
+    trained, plain, other = prompt(system), prompt(None), prompt("Another.")
+    run(save("a.jsonl", rows), tokenizer, eval_fraction=0)
+    assert prompt(None) == (trained if last == "same" else plain)
+    assert (prompt(system), prompt("Another.")) == (trained, other)
+
+
 def test_the_split_is_seeded_and_goes_by_content(run, save):
     def held_out(rows, **keys):
         return {str(record) for record in run(save("a.jsonl", rows), **keys).eval.records}

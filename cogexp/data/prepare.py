@@ -15,6 +15,7 @@ from cogexp.data.examples import Data, Split
 from cogexp.data.held_out import choose_held_out
 from cogexp.data.records import Records, read_records
 from cogexp.data.rows import Request, whole_request
+from cogexp.data.shapes import system_of
 from cogexp.data.summary import counted, reading_lines, warn_of
 from cogexp.data.tokens import TokenCounts, no_split, tokenize
 from cogexp.errors import DataError
@@ -187,13 +188,9 @@ def _tokenize_parts(
 
 def _shared_system(records: Records) -> str | None:
     """The system prompt that opens every row. A model that never met another fails without it."""
-    shared = None
-    for record, _ in records.stream():
-        first = (record.get("messages") or [{}])[0]
-        if first.get("role") != "system" or shared not in (None, first["content"]):
-            return None
-        shared = first["content"]
-    return shared
+    prompts = (system_of(x["messages"]) if "messages" in x else "" for x, _ in records.stream())
+    first = next(prompts, "")
+    return first if first and all(prompt == first for prompt in prompts) else None
 
 
 def _nothing_left(

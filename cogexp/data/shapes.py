@@ -41,6 +41,11 @@ def lacks_answer(record: Record) -> bool:
     return "messages" in record and record["messages"][-1]["role"] != "assistant"
 
 
+def system_of(messages: list[Record]) -> str:
+    """The system prompt that opens a chat, or an empty text."""
+    return str(messages[0].get("content")) if messages[0]["role"] == "system" else ""
+
+
 def is_kept(cells: Mapping[str, Any], layout: Layout) -> bool:
     """False for a row that says it is not to be trained."""
     for column in layout.flags:

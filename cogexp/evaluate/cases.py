@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cogexp.data.examples import Record
+from cogexp.data.shapes import system_of
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat, same_json, show
 from cogexp.evaluate.tool_calls.dialects import Schemas
 from cogexp.evaluate.tool_calls.formats import Message, written_calls
@@ -61,9 +62,9 @@ def cases_of(records: Sequence[Record], described: dict[str, Schemas]) -> list[l
     for messages in chats:
         for turn in _turns(messages):
             if written := written_calls(messages[turn].get("content")):
-                schemas, _ = prompted.setdefault(_system(messages), ({}, written[1]))
+                schemas, _ = prompted.setdefault(system_of(messages), ({}, written[1]))
                 schemas.update({call.name: {} for call in written[0]})
-                schemas.update(described.get(_system(messages), {}))
+                schemas.update(described.get(system_of(messages), {}))
     return [
         [
             replace(
@@ -82,10 +83,6 @@ def _turns(messages: list[Message]) -> Iterator[int]:
             yield index
 
 
-def _system(messages: list[Message]) -> str:
-    return str(messages[0].get("content")) if messages[0]["role"] == "system" else ""
-
-
 def _case(
     name: str,
     messages: list[Message],
@@ -93,7 +90,7 @@ def _case(
     tools: list[dict[str, Any]] | None,
     prompted: dict[str, tuple[Schemas, CallFormat]],
 ) -> Case:
-    answer, system = messages[turn], _system(messages)
+    answer, system = messages[turn], system_of(messages)
     calls: list[Call] | None = [_call(item) for item in answer.get("tool_calls") or []]
     schemas, form = schemas_of(tools or []), None
     if calls:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cogexp.data.examples import Example, Split
+from cogexp.data.shapes import system_of
 from cogexp.evaluate.cases import Case, cases_of, to_ask
 from cogexp.evaluate.questions import SAMPLE_TOKENS, Question
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
@@ -34,15 +35,7 @@ def sample_of(split: Split, limit: int | None) -> list[int]:
             if turn["role"] != "system"
         )
         # What rows share is read once.
-        shared = {
-            str(
-                [
-                    x["messages"][0]["content"] * (x["messages"][0]["role"] == "system"),
-                    x.get("tools", ""),
-                ]
-            )
-            for x in some
-        }
+        shared = {str([system_of(x["messages"]), x.get("tools", "")]) for x in some}
         cost += sum(map(len, shared))
         limit = min(max(_CHARACTERS * len(some) // cost, FEWEST_EXAMPLES), MOST_EXAMPLES)
     return split.sample(limit or FEWEST_EXAMPLES)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cogexp.errors import CogexpError
+from cogexp.core.errors import CogexpError
 
 if TYPE_CHECKING:
     from cogexp.api.datasets import create_instruction_dataset, prepare_dataset

@@ -5,11 +5,11 @@ import sys
 
 import yaml
 
-from cogexp import console
-from cogexp.errors import CogexpError, ConfigError, disk_trouble
+from cogexp.core import console
+from cogexp.core.errors import CogexpError, ConfigError, disk_trouble
+from cogexp.core.libraries import quieten
 from cogexp.launch.job import interrupted
 from cogexp.launch.start import launch
-from cogexp.libraries import quieten
 
 
 def main() -> int:

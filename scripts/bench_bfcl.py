@@ -16,7 +16,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from cogexp import console
+from cogexp.core import console
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.tool_calls.bfcl import read_bfcl
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat

@@ -14,9 +14,9 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from cogexp import console
-from cogexp.config.data import DataConfig
-from cogexp.libraries import quieten
+from cogexp.core import console
+from cogexp.core.config.data import DataConfig
+from cogexp.core.libraries import quieten
 
 TEXT = """the of and to in is that it for as with was on be by at this have from or one had not but
 what all were when we there can an your which their said if do will each about how up out them
@@ -34,10 +34,10 @@ def write_rows(path: Path, rows: int, words: int) -> None:
 
 
 def measure(path: Path, store: Path, model: str) -> list[str]:
+    from cogexp.core.store import Store
     from cogexp.data.prepare import prepare
     from cogexp.models.source import locate
     from cogexp.models.tokenizer import load_tokenizer
-    from cogexp.store import Store
 
     tokenizer = load_tokenizer(locate(model, weights=False).folder)
     before = peak_bytes()

@@ -11,15 +11,15 @@ import re
 import subprocess
 from pathlib import Path
 
-from cogexp import console
-from cogexp.config.data import DataConfig
-from cogexp.config.quantizing import QuantizingConfig
-from cogexp.files import replacing
-from cogexp.libraries import quieten
-from cogexp.llama.runtime import default_threads
+from cogexp.core import console
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.files import replacing
+from cogexp.core.libraries import quieten
+from cogexp.core.store import Store, content_hash
 from cogexp.models.source import locate
 from cogexp.models.tokenizer import load_tokenizer
-from cogexp.store import Store, content_hash
+from cogexp.runtime.llama.jobs import default_threads
 
 CHUNK, CALIBRATION_CHUNKS, SCORED_CHUNKS = 512, 32, 16
 
@@ -37,7 +37,7 @@ class Bench:
     def __init__(
         self, wikitext: Path, name: str, work: Path, chunks: int = CALIBRATION_CHUNKS
     ) -> None:
-        from cogexp.export.stage import export
+        from cogexp.making.export.stage import export
 
         self.store = Store(work)
         self.source = locate(name)
@@ -55,10 +55,10 @@ class Bench:
 
     def ours(self, level: str, cfg: QuantizingConfig, text: Path | None = None) -> Path:
         from cogexp.data.prepare import prepare_file
-        from cogexp.quantize.stage import quantize
+        from cogexp.making.quantize.stage import quantize
 
         data = DataConfig(max_length=CHUNK)
-        split = prepare_file(str(text or self.calibration), data, self.tokenizer, self.store)
+        _, split = prepare_file(str(text or self.calibration), data, self.tokenizer, self.store)
         return quantize(self.reference, self.source.folder, level, cfg, split, self.store).path
 
     def their_matrix(self) -> Path:

@@ -13,8 +13,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from cogexp import console
-from cogexp.llama.runtime import default_threads
+from cogexp.core import console
+from cogexp.runtime.llama.jobs import default_threads
 
 
 def timed(*command: object) -> tuple[subprocess.CompletedProcess[str], float]:

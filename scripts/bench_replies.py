@@ -10,19 +10,18 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from cogexp.config.data import DataConfig
+from cogexp.core.config.data import DataConfig
 from cogexp.data.examples import Record, sample_indices
-from cogexp.data.reading import read_path
+from cogexp.data.records.reading import read_path
 from cogexp.evaluate.measure import batched_runtime, trained_context
 from cogexp.evaluate.replying import Replying, _job, asking
-from cogexp.llama.jobs import Job
-from cogexp.llama.runtime import Runtime, Sampling
+from cogexp.runtime.llama.jobs import Job, Runtime, Sampling
 
 
 def timed(path: Path, chats: list[Record], together: bool) -> tuple[float, list[str]]:
-    from cogexp.llama.generation import run_jobs
-    from cogexp.llama.model import Model
-    from cogexp.llama.vocabulary import Vocabulary
+    from cogexp.runtime.llama.generation import run_jobs
+    from cogexp.runtime.llama.model import Model
+    from cogexp.runtime.llama.vocabulary import Vocabulary
 
     with Vocabulary(path) as vocabulary:
         posed = [_job(vocabulary, x, Replying(max_tokens=96), trained_context(path)) for x in chats]

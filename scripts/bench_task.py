@@ -21,9 +21,9 @@ from typing import Any
 
 from sklearn.metrics import accuracy_score, f1_score
 
-from cogexp.config.data import DataConfig
-from cogexp.data.reading import read_path
-from cogexp.results import read_examples, read_result
+from cogexp.core.config.data import DataConfig
+from cogexp.core.results import read_examples, read_result
+from cogexp.data.records.reading import read_path
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 Rows = list[list[dict[str, str]]]  # chats, each with its answer last
@@ -116,7 +116,7 @@ def encoder(texts: list[str], labels: list[str], asked: list[str]) -> tuple[list
     import torch
     from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
 
-    from cogexp.compute.device import choose_hardware
+    from cogexp.models.compute.device import choose_hardware
 
     torch.manual_seed(0)
     names, hardware = sorted(set(labels)), choose_hardware("auto", "auto")

@@ -21,19 +21,17 @@ import numpy as np
 import torch
 import yaml
 
-from cogexp.compute.device import Hardware, choose_hardware
-from cogexp.config.data import DataConfig
-from cogexp.config.model import ModelConfig
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.config.trainer import TrainerConfig
-from cogexp.console import mute, table
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.training import ModelConfig, OptimizerConfig, TrainerConfig
+from cogexp.core.console import mute, table
+from cogexp.core.libraries import quieten
+from cogexp.core.store import Store
 from cogexp.data.examples import Example
 from cogexp.data.prepare import prepare, training_texts
-from cogexp.libraries import quieten
 from cogexp.models.build import plan_model
+from cogexp.models.compute.device import Hardware, choose_hardware
 from cogexp.models.lora import add_adapter
 from cogexp.models.parts import decoder_layers
-from cogexp.store import Store
 
 BATCH = 16
 LR = 1e-4
@@ -92,7 +90,7 @@ def run_cogexp(model: Any, examples: list[Example], hardware: Hardware, folder: 
     from cogexp.training.checkpoints import Checkpoints
     from cogexp.training.log_probs import with_reference
     from cogexp.training.loop import Loop, Progress
-    from cogexp.training.losses.dpo import dpo
+    from cogexp.training.losses import dpo
     from cogexp.training.setup import build_learner, prepare_objective
 
     cfg = TrainerConfig(global_batch_size=BATCH, save_steps=0)
@@ -181,7 +179,7 @@ def needed_flop(model: Any, examples: list[Example]) -> float:
     Shared prefixes count once a step, the head and the last MLP only where there is a label,
     and attention only over the pairs that see each other. A frozen weight needs no gradient.
     """
-    from cogexp.compute.packing import pack
+    from cogexp.models.compute.packing import pack
 
     def per_token(module: Any) -> int:
         matrices = [weight for weight in module.parameters() if weight.dim() == 2]
@@ -201,7 +199,7 @@ def needed_flop(model: Any, examples: list[Example]) -> float:
 
 def peak_flop_per_s(hardware: Hardware) -> float:
     """The best single large product, through either of torch's matrix libraries."""
-    from cogexp.compute.matmul import project
+    from cogexp.models.compute.matmul import project
 
     best = 0.0
     for size in (1024, 2048, 3072):

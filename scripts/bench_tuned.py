@@ -18,10 +18,10 @@ from pathlib import Path
 
 from bench_imatrix import CHUNK, Bench, run
 
-from cogexp import console
-from cogexp.config.quantizing import QuantizingConfig
-from cogexp.files import write_json
-from cogexp.libraries import quieten
+from cogexp.core import console
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.files import write_json
+from cogexp.core.libraries import quieten
 
 TEXTS = ("test", "later", "shakespeare")
 

@@ -18,7 +18,7 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from cogexp.libraries import quieten
+from cogexp.core.libraries import quieten
 from tests.doctor.faults import FAULTS, mutated, quantized
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,11 +32,11 @@ def gguf(folder: Path, model: str, level: str) -> Path:
     if level != "F16":
         quantized(level)(gguf(folder, model, "F16"), path)
         return path
-    from cogexp.config.quantizing import QuantizingConfig
-    from cogexp.export.stage import export
-    from cogexp.files import share
+    from cogexp.core.config.shipping import QuantizingConfig
+    from cogexp.core.files import share
+    from cogexp.core.store import Store
+    from cogexp.making.export.stage import export
     from cogexp.models.source import locate
-    from cogexp.store import Store
 
     source = locate(model)
     share(export(source.folder, source.key, QuantizingConfig(), Store(folder / "store")).path, path)

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import openai
 
-from cogexp import console
+from cogexp.core import console
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.side_by_side import Settings, score_files
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat
 from cogexp.evaluate.tool_calls.suites import load_suite
 from cogexp.evaluate.tool_calls.verdicts import judge
-from cogexp.llama.runtime import default_threads
+from cogexp.runtime.llama.jobs import default_threads
 
 # The server has parsed the calls already, so any format will do to hand them to the judge.
 PARSED = CallFormat(opening="<parsed>", closing="</parsed>")

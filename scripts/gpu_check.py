@@ -30,33 +30,28 @@ from transformers import (
     TrainingArguments,
 )
 
-from cogexp import console
-from cogexp.compute import packing
-from cogexp.compute.device import Hardware, choose_hardware
-from cogexp.compute.heap import release_memory
-from cogexp.config.model import ModelConfig
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.config.trainer import TrainerConfig
+from cogexp.core import console
+from cogexp.core.config.training import ModelConfig, OptimizerConfig, TrainerConfig
+from cogexp.core.errors import first_line
+from cogexp.core.libraries import quieten
+from cogexp.core.store import Store
 from cogexp.data.examples import Example
-from cogexp.errors import first_line
-from cogexp.libraries import quieten
-from cogexp.llama.decoding import decoded
-from cogexp.llama.header import read_header
+from cogexp.making.quantize.tuned.gradients import save_sensitivity
+from cogexp.making.quantize.tuned.network import Network
+from cogexp.making.quantize.tuned.tuner import Tuner, stored_rows
+from cogexp.models.compute import packing
+from cogexp.models.compute.device import Hardware, choose_hardware
+from cogexp.models.compute.heap import release_memory
 from cogexp.models.families import EMBEDDINGS, FAMILIES
 from cogexp.models.lora import add_adapter
 from cogexp.models.parts import trainable
-from cogexp.quantize.tuned.gradients import save_sensitivity
-from cogexp.quantize.tuned.network import Network
-from cogexp.quantize.tuned.tuner import Tuner, stored_rows
-from cogexp.store import Store
+from cogexp.runtime.llama.files import decoded
+from cogexp.runtime.llama.header import read_header
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.log_probs import with_reference, with_top_tokens
-from cogexp.training.losses import Loss
-from cogexp.training.losses.distill import distill
-from cogexp.training.losses.dpo import dpo
-from cogexp.training.losses.sft import SFT
+from cogexp.training.losses import SFT, Loss, distill, dpo
 from cogexp.training.objective import Objective, padded
 from cogexp.training.setup import Plan, prepare_objective, run
 

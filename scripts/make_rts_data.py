@@ -11,8 +11,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+from cogexp.core.files import write_text
 from cogexp.data.bundled import RTS_BUILDINGS, RTS_HELD_OUT, RTS_PROMPT, RTS_TRAIN
-from cogexp.files import write_text
 
 SEED = 0
 ROWS = {"train": 384, "held_out": 128, "development": 128}

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cogexp import console
-from cogexp.config.pick import PickConfig
-from cogexp.report.ranking.criterion import ACCURACY, LOSS, Criterion
-from cogexp.report.ranking.pick import Candidate
+from cogexp.core import console
+from cogexp.core.config.shipping import PickConfig
+from cogexp.select.contest import Candidate
+from cogexp.select.criterion import ACCURACY, LOSS, Criterion
 
 Random = np.random.Generator
 Draw = Callable[[Random, int, float], np.ndarray]  # per-example costs with this true mean gap

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cogexp.libraries import quieten
+from cogexp.core.libraries import quieten
 
 quieten()
 # Tiny models gain nothing from threads, and test processes run side by side.
@@ -26,7 +26,7 @@ def shared_data():
 @pytest.fixture(scope="session")
 def hub_model():
     """Gives the folder of a real model, or skips where it cannot be downloaded."""
-    from cogexp.errors import ModelError
+    from cogexp.core.errors import ModelError
     from cogexp.models.source import locate
 
     def folder(name="HuggingFaceTB/SmolLM2-135M-Instruct", weights=True):

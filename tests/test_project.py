@@ -8,8 +8,8 @@ import zipfile
 import pytest
 
 from cogexp.cli import TOOLS
-from cogexp.config.experiment import defaults
-from cogexp.config.optimizer import SHIPPED_ARGUMENTS
+from cogexp.core.config.experiment import defaults
+from cogexp.core.config.training import SHIPPED_ARGUMENTS
 from cogexp.launch.overrides import all_keys
 from cogexp.models.families import FAMILIES
 from tests.conftest import ROOT

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from cogexp import console
+from cogexp.core import console
+from cogexp.core.errors import DataError
 from cogexp.data.examples import Example
-from cogexp.errors import DataError
 from cogexp.training.guards import check_fits_model
+from cogexp.training.loop import reseed
 from cogexp.training.objective import IGNORED
-from cogexp.training.randomness import reseed
 
 _LOADING = 2**31  # sets the loader's random numbers apart from any process's
 

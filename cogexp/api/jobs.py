@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.api.rows import as_path
-from cogexp.config.experiment import Config
-from cogexp.errors import disk_trouble
-from cogexp.files import read_json
+from cogexp.core.config.experiment import Config
+from cogexp.core.errors import disk_trouble
+from cogexp.core.files import read_json
+from cogexp.core.libraries import quieten
+from cogexp.core.results import RESULT_FILE, SCHEMA, RunResult, read_result
+from cogexp.core.store import Store
 from cogexp.launch.overrides import in_quotes
 from cogexp.launch.start import launch
-from cogexp.libraries import quieten
-from cogexp.results import RESULT_FILE, SCHEMA, RunResult, read_result
-from cogexp.store import Store
 
 
 @dataclass

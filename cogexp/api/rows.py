@@ -5,10 +5,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from cogexp.data.rows import BadRow
-from cogexp.data.values import json_text
-from cogexp.errors import DataError
-from cogexp.store import Store, fingerprint
+from cogexp.core.errors import DataError
+from cogexp.core.store import Store, fingerprint
+from cogexp.data.read.rows import BadRow, json_text
 
 
 def as_path(rows: Any, store: Store, name: str) -> str:

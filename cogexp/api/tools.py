@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 from typing import Any, NoReturn
 
 from cogexp.api.rows import as_path
-from cogexp.errors import ConfigError
-from cogexp.libraries import quieten
-from cogexp.results import QuantResult
-from cogexp.store import Store
+from cogexp.core.errors import ConfigError
+from cogexp.core.libraries import quieten
+from cogexp.core.results import QuantResult
+from cogexp.core.store import Store
 
 
 def predict(model: Any, data: Any, *overrides: str, **options: Any) -> list[str | None]:

@@ -13,23 +13,20 @@ import torch
 from datasets import Dataset
 from torch.utils.data import DataLoader
 
-from cogexp import console
-from cogexp.api.datasets import prepare_dataset, trained_format
-from cogexp.api.formats import warn_of_another_format
+from cogexp.api.datasets import prepare_dataset, trained_format, warn_of_another_format
 from cogexp.api.inputs import LoaderBatches, check_examples, read_examples
-from cogexp.compute.device import Hardware, choose_hardware
-from cogexp.config.hub import HubConfig
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.config.trainer import TrainerConfig
-from cogexp.errors import ConfigError, TrainingError
-from cogexp.loggers import Logger
+from cogexp.core import console
+from cogexp.core.config.publishing import HubConfig
+from cogexp.core.config.training import OptimizerConfig, TrainerConfig
+from cogexp.core.errors import ConfigError, TrainingError
+from cogexp.core.loggers import Logger
+from cogexp.models.compute.device import Hardware, choose_hardware
 from cogexp.models.parts import count_parameters
 from cogexp.models.save import save_model
-from cogexp.report.publishing.hub import check_hub, push_model
+from cogexp.report.hub import check_hub, push_model
 from cogexp.training import processes
 from cogexp.training.batches import Batches, ShuffledBatches
-from cogexp.training.callbacks.held_out import HeldOutLoss
-from cogexp.training.callbacks.recording import EpochLoss, Recorder
+from cogexp.training.callbacks.recording import EpochLoss, HeldOutLoss, Recorder
 from cogexp.training.callbacks.transformers_hooks import TransformersCallback
 from cogexp.training.checkpoints import Checkpoints, read_state
 from cogexp.training.loop import Callback

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from cogexp import console
-from cogexp.errors import CogexpError, ConfigError
-from cogexp.libraries import quieten
+from cogexp.core import console
+from cogexp.core.errors import CogexpError, ConfigError
+from cogexp.core.libraries import quieten
 
 TOOLS = {
     "preview": "show how a data file is read, and which tokens are trained on",

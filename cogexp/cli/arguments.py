@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from cogexp.api.model import Shipped
     from cogexp.evaluate.replying import Replying
-    from cogexp.use.model import Shipped
 
 
 def gpu_layers(text: str) -> int | str:
@@ -50,7 +50,7 @@ def add_replying(parser: argparse.ArgumentParser) -> None:
 
 def replying(options: argparse.Namespace, model: "Shipped") -> "Replying":
     from cogexp.evaluate.replying import Replying
-    from cogexp.llama.runtime import Sampling
+    from cogexp.runtime.llama.jobs import Sampling
 
     return Replying(
         options.max_reply_tokens,

@@ -5,12 +5,12 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from cogexp import console
 from cogexp.cli.arguments import add_replying, replying
-from cogexp.errors import LlamaError
+from cogexp.core import console
+from cogexp.core.errors import LlamaError
 
 if TYPE_CHECKING:
-    from cogexp.use.conversation import Conversation
+    from cogexp.api.conversation import Conversation
 
 _NEW, _QUIT = "/new", "/quit"
 
@@ -24,9 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def start(options: argparse.Namespace) -> "Conversation":
-    from cogexp.data.tool_lists import read_tool_list
-    from cogexp.use.conversation import Conversation
-    from cogexp.use.model import find_model
+    from cogexp.api.conversation import Conversation
+    from cogexp.api.model import find_model
+    from cogexp.data.records.calls import read_tool_list
 
     model = find_model(options.model)
     system = [{"role": "system", "content": options.system}] if options.system else []

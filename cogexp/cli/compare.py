@@ -7,9 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from cogexp import console
-from cogexp.config.logger import LoggerConfig
-from cogexp.config.pick import PickConfig
+from cogexp.core import console
+from cogexp.core.config.publishing import LoggerConfig
+from cogexp.core.config.shipping import PickConfig
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,9 +62,9 @@ def run(options: argparse.Namespace) -> int:
 
 def write(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """Write the report and its tables. Gives comparison.json, and the text to print."""
-    from cogexp.loggers import open_logger
-    from cogexp.report.ranking.comparison import as_json, compare
-    from cogexp.report.ranking.runs import agreed
+    from cogexp.core.loggers import open_logger
+    from cogexp.core.runs import agreed
+    from cogexp.report.comparison import as_json, compare
     from cogexp.report.summary import runs_in, write_comparison
 
     runs = runs_in(options.folders)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cogexp import console
 from cogexp.cli.arguments import gpu_layers
+from cogexp.core import console
+from cogexp.core.errors import ConfigError
+from cogexp.core.files import write_text
 from cogexp.doctor.findings import Diagnosis
-from cogexp.errors import ConfigError
-from cogexp.files import write_text
 
 if TYPE_CHECKING:
     from cogexp.doctor.examined_file import Settings
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from cogexp.doctor.display import show
+    from cogexp.doctor.findings import show
 
     diagnoses, footer = diagnose(options)
     if all(diagnosis.healthy for diagnosis in diagnoses) and not options.reference:

@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cogexp import console
 from cogexp.cli.arguments import gpu_layers, within
-from cogexp.config.scoring import ScoringConfig
-from cogexp.errors import ConfigError
-from cogexp.files import write_text
+from cogexp.core import console
+from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.errors import ConfigError
+from cogexp.core.files import write_text
+from cogexp.core.results import QuantResult, finite, json_line
 from cogexp.launch.data_options import data_config
-from cogexp.results import QuantResult, finite, json_line
 
 if TYPE_CHECKING:
     from cogexp.evaluate.side_by_side import Settings
@@ -85,8 +85,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def evaluate(options: argparse.Namespace) -> list[QuantResult]:
+    from cogexp.api.model import find_model
     from cogexp.evaluate.side_by_side import score_files
-    from cogexp.use.model import find_model
 
     options.overrides = [word for word in options.files if re.match(r"\+*data\.[\w.]+=", word)]
     paths = [Path(word) for word in options.files if word not in options.overrides]
@@ -107,7 +107,7 @@ def _settings(options: argparse.Namespace) -> "Settings":
     from cogexp.evaluate.side_by_side import Settings, read_cases
     from cogexp.evaluate.text import check_text
     from cogexp.evaluate.tool_calls.suites import load_suite
-    from cogexp.llama.runtime import Sampling
+    from cogexp.runtime.llama.jobs import Sampling
 
     for name, needed in _NEEDS.items():
         if getattr(options, name) and not any(getattr(options, other) for other in needed):

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from cogexp import console
 from cogexp.cli.arguments import add_data_overrides, add_replying, replying
-from cogexp.errors import CogexpError, ConfigError
+from cogexp.core import console
+from cogexp.core.errors import CogexpError, ConfigError
 from cogexp.launch.data_options import data_config
 
 
@@ -35,8 +35,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def predict(options: argparse.Namespace, take: Callable[[int, str | None], None]) -> None:
-    from cogexp.use.model import find_model
-    from cogexp.use.predictions import Prediction, Rows, check_output
+    from cogexp.api.model import find_model
+    from cogexp.api.predictions import Prediction, Rows, check_output
 
     cfg, model = data_config(options.file, options.overrides), find_model(options.model)
     if options.out:

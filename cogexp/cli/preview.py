@@ -13,15 +13,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cogexp import console
 from cogexp.cli.arguments import add_data_overrides
-from cogexp.config.data import DataConfig
-from cogexp.config.scoring import ScoringConfig
-from cogexp.data.reading import Item, ReadCounts, read_items
-from cogexp.data.rows import whole_request
-from cogexp.data.sources import find_sources
-from cogexp.data.summary import reading_lines
-from cogexp.errors import ConfigError
+from cogexp.core import console
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.errors import ConfigError
+from cogexp.data.read.rows import whole_request
+from cogexp.data.read.sources import find_sources
+from cogexp.data.records.reading import Item, ReadCounts, read_items, reading_lines
 from cogexp.launch.data_options import data_config
 
 if TYPE_CHECKING:
@@ -115,16 +114,16 @@ def _record_lines(record: dict[str, Any], full: bool) -> Iterator[str]:
 
 
 def _show_tokens(cfg: DataConfig, options: argparse.Namespace) -> None:
+    from cogexp.core.store import Store
     from cogexp.data.prepare import prepare_file
     from cogexp.evaluate.task import task_of
     from cogexp.models.source import locate
     from cogexp.models.tokenizer import load_tokenizer
-    from cogexp.store import Store
 
     find_sources(cfg.path, whole_request(cfg.path, cfg))  # a wrong path fails before any download
     tokenizer = load_tokenizer(locate(options.model, weights=False).tokenizer_folder)
     with tempfile.TemporaryDirectory() as folder:
-        split = prepare_file(cfg.path, cfg, tokenizer, Store(Path(folder)), part="data")
+        tokenizer, split = prepare_file(cfg.path, cfg, tokenizer, Store(Path(folder)), part="data")
         console.say(task_of(split).announcement(ScoringConfig()))
         if options.json:
             _print_json(split.records)

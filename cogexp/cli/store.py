@@ -7,9 +7,9 @@ from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
 
-from cogexp import console
-from cogexp.errors import ConfigError
-from cogexp.store_inventory import (
+from cogexp.core import console
+from cogexp.core.errors import ConfigError
+from cogexp.core.store_inventory import (
     BUSY,
     FINISHED,
     IN_USE,

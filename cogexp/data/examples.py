@@ -1,7 +1,7 @@
 """What the data stage hands to training and to scoring."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 # {"text": ...}, or {"messages": [...], "tools": [...]} in OpenAI's chat shape.
 Record = dict[str, Any]
+TRAINING, HELD_OUT, TEST = "training", "held-out", "test"
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Data:
     train: Split
     eval: Split  # may be empty
     test: Split | None
+    tokenizer: Any = None  # with the template that training uses
+    columns: dict[str, str] = field(default_factory=dict)  # role -> column, of what is asked
 
 
 def sample_indices(

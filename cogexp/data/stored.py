@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cogexp.sequences import Mapped
+from cogexp.core.sequences import Mapped
 
 T = TypeVar("T")
 

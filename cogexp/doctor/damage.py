@@ -1,14 +1,21 @@
-"""Weights that no longer give the reference's predictions."""
+"""Weights that differ from the reference's, or no longer give its predictions."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from cogexp.doctor import tensors
+import numpy as np
+from numpy.typing import NDArray
+
 from cogexp.doctor.examined_file import ExaminedFile
 from cogexp.doctor.findings import Cause, Finding, quote, some
 from cogexp.doctor.samples import TEXT
-from cogexp.llama import probe
-from cogexp.llama.header import Header, bits_per_weight
-from cogexp.llama.quantizer import quantize_file
+from cogexp.runtime.llama import probe
+from cogexp.runtime.llama.files import decoded
+from cogexp.runtime.llama.header import TENSOR_TYPES, Header, TensorInfo, bits_per_weight
+from cogexp.runtime.llama.quantizer import quantize_file
+
+_WEIGHTS_SAMPLED = 1 << 20  # from each tensor, in whole rows, so that any model takes seconds
 
 # At this divergence, text that the reference finds likely is half as likely, token by token.
 DAMAGED_KLD = math.log(2)
@@ -26,14 +33,81 @@ _LADDER = {
 _HEAD, _EMBEDDINGS = "output.weight", "token_embd.weight"
 
 
+@dataclass(frozen=True)
+class Deviation:
+    tensor: TensorInfo
+    error: float  # the norm of the difference, over the norm of the reference's tensor
+
+    @property
+    def beyond_rounding(self) -> bool:
+        """Rounding to b bits errs by about 2 to 3 times 2^-b. This allows twice that."""
+        return self.error > max(0.02, 6 * 2 ** -bits(self.tensor))
+
+    def __str__(self) -> str:
+        return f"{self.tensor.name!r} ({self.tensor.type_name}, off by {self.error:.0%})"
+
+
+def bits(tensor: TensorInfo) -> float:
+    _, weights, size = TENSOR_TYPES[tensor.type]
+    return 8 * size / weights
+
+
+def located(shards: Sequence[Header]) -> dict[str, tuple[Header, TensorInfo]]:
+    return {tensor.name: (shard, tensor) for shard in shards for tensor in shard.tensors}
+
+
+def deviations(shards: Sequence[Header], sound: Sequence[Header]) -> list[Deviation]:
+    """For each tensor that both have in one shape and a readable type, worst first."""
+    theirs = located(sound)
+    errors = {
+        ours[1]: relative_error(ours, theirs[name])
+        for name, ours in located(shards).items()
+        if name in theirs
+    }
+    found = [Deviation(tensor, error) for tensor, error in errors.items() if error is not None]
+    return sorted(found, key=lambda deviation: -deviation.error)
+
+
+def relative_error(
+    ours: tuple[Header, TensorInfo], theirs: tuple[Header, TensorInfo]
+) -> float | None:
+    if ours[1].shape != theirs[1].shape:
+        return None
+    found, wanted = _values(*ours), _values(*theirs)
+    if found is None or wanted is None:
+        return None
+    return float(np.linalg.norm(found - wanted) / (np.linalg.norm(wanted) + 1e-12))
+
+
+def blank(shards: Sequence[Header]) -> list[str]:
+    """The weights that are nothing but zero bytes, as in a download that left holes."""
+    return [
+        name
+        for name, (shard, tensor) in located(shards).items()
+        if name.endswith(".weight") and tensor.size and not _rows(shard, tensor).any()
+    ]
+
+
+def _values(shard: Header, tensor: TensorInfo) -> NDArray[np.float64] | None:
+    """None for an empty tensor, and for a type that cannot be decoded."""
+    values = decoded(_rows(shard, tensor), tensor.type) if tensor.size else None
+    return None if values is None else np.nan_to_num(values).astype(np.float64)
+
+
+def _rows(shard: Header, tensor: TensorInfo) -> NDArray[np.uint8]:
+    count = tensor.elements // (tensor.shape[0] if tensor.shape else 1)
+    data = np.memmap(shard.path, np.uint8, "r", tensor.offset, (count, tensor.size // count))
+    return np.array(data[:: -(-tensor.elements // _WEIGHTS_SAMPLED)])
+
+
 def same_tensors(examined: ExaminedFile) -> Finding | None:
     """llama.cpp does without some tensors in silence, such as the output layer and biases."""
     if not examined.sound_header:
         return None
-    theirs = tensors.located(examined.sound_shards)
+    theirs = located(examined.sound_shards)
     missing = [name for name in theirs if name not in examined.tensors]
     if _HEAD in missing and _EMBEDDINGS in theirs:
-        error = tensors.relative_error(theirs[_HEAD], theirs[_EMBEDDINGS])
+        error = relative_error(theirs[_HEAD], theirs[_EMBEDDINGS])
         if error is not None and error < 0.2:  # the reference only spells out a tied head
             missing.remove(_HEAD)
     if not missing or examined.divergence.kld == 0:
@@ -58,9 +132,9 @@ def same_predictions(examined: ExaminedFile) -> Finding | None:
         evidence = f"The reference is quantized further than this file, and {_measured(examined)}."
         remedy = "Give --reference the better of the two."
         return Finding(Cause.QUANTIZATION_DAMAGE, evidence, remedy, fault=False)
-    found = tensors.deviations(examined.shards, examined.sound_shards)
+    found = deviations(examined.shards, examined.sound_shards)
     odd = [deviation for deviation in found if deviation.beyond_rounding]
-    exact = [item for item in found if tensors.bits(item.tensor) >= _UNQUANTIZED_BITS]
+    exact = [item for item in found if bits(item.tensor) >= _UNQUANTIZED_BITS]
     # Training moves every weight, while a fault or a quantizer leaves at least the norms alone.
     if exact and all(item.error > 0 for item in exact) and min(i.error for i in exact) < 0.5:
         return Finding(
@@ -82,7 +156,7 @@ def same_predictions(examined: ExaminedFile) -> Finding | None:
 
 
 def _altered(
-    examined: ExaminedFile, odd: list[tensors.Deviation], found: list[tensors.Deviation]
+    examined: ExaminedFile, odd: list[Deviation], found: list[Deviation]
 ) -> Finding | None:
     if not odd and examined.divergence.kld <= DAMAGED_KLD:
         return None
@@ -94,18 +168,18 @@ def _altered(
     )
 
 
-def worst_tensors(found: list[tensors.Deviation]) -> str:
+def worst_tensors(found: list[Deviation]) -> str:
     return f"Worst tensors: {', '.join(map(str, found[:3]))}." if found else ""
 
 
 def main_bits(shards: list[Header]) -> float:
     """The bits a weight of the narrowest type that holds a twentieth of the weights."""
-    ordered = sorted((t for shard in shards for t in shard.tensors), key=tensors.bits)
+    ordered = sorted((t for shard in shards for t in shard.tensors), key=bits)
     left = sum(tensor.elements for tensor in ordered) / 20
     for tensor in ordered:
         left -= tensor.elements
         if left <= 0:
-            return tensors.bits(tensor)
+            return bits(tensor)
     return _UNQUANTIZED_BITS
 
 

@@ -9,19 +9,17 @@ from typing import Any, TypeVar
 
 from gguf import TokenType
 
-from cogexp.chat.sandbox import TemplateError
+from cogexp.core.errors import ConfigError, LlamaError
 from cogexp.data.bundled import RTS_PROMPT
 from cogexp.doctor.findings import Changes, Diagnosis
 from cogexp.doctor.reference import Reference
 from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.samples import OPENINGS, ORDERS, QUESTIONS, TEXT
-from cogexp.errors import ConfigError, LlamaError
-from cogexp.llama import probe
-from cogexp.llama.child import run_in_child
-from cogexp.llama.failures import TimedOut
-from cogexp.llama.header import Array, Header
-from cogexp.llama.jobs import Reply
-from cogexp.llama.runtime import Runtime, Sampling
+from cogexp.runtime.chat.renderer import TemplateError
+from cogexp.runtime.llama import probe
+from cogexp.runtime.llama.child import TimedOut, run_in_child
+from cogexp.runtime.llama.header import Array, Header
+from cogexp.runtime.llama.jobs import Reply, Runtime, Sampling
 
 T = TypeVar("T")
 

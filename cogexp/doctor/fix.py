@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cogexp.core.errors import ConfigError
 from cogexp.doctor.examine import examine, opened
 from cogexp.doctor.examined_file import Settings
 from cogexp.doctor.findings import Diagnosis, Finding
 from cogexp.doctor.reference import Reference
 from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.structure import read_structure
-from cogexp.errors import ConfigError
 
 _MOST_ROUNDS = 6
 

@@ -4,15 +4,15 @@ import math
 import re
 from dataclasses import replace
 
-from cogexp.doctor.differences import describe, model_changes, tokenizer_changes
+from cogexp.core.errors import LlamaError
 from cogexp.doctor.examined_file import ExaminedFile, StepFailed
 from cogexp.doctor.findings import Cause, Finding, quote, some
+from cogexp.doctor.reference import describe, model_changes, tokenizer_changes
 from cogexp.doctor.samples import TEXT
 from cogexp.doctor.structure import GET_AGAIN
-from cogexp.errors import LlamaError
-from cogexp.llama import probe
-from cogexp.llama.failures import Crash, DecodeError, LoadError, TimedOut
-from cogexp.llama.runtime import Runtime, Sampling, llama_version
+from cogexp.runtime.llama import probe
+from cogexp.runtime.llama.child import Crash, DecodeError, LoadError, TimedOut
+from cogexp.runtime.llama.jobs import Runtime, Sampling, llama_version
 
 _NEWER = (
     "Run it in a newer llama.cpp. If the name is misspelt, --reference with the original model "

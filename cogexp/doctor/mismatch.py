@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from gguf import TokenType
 
-from cogexp.doctor.differences import changes_in, describe, model_changes, tokenizer_changes
 from cogexp.doctor.examined_file import TEMPLATE, Chat, ExaminedFile, array
 from cogexp.doctor.findings import Cause, Changes, Finding, quote
+from cogexp.doctor.reference import changes_in, describe, model_changes, tokenizer_changes
 from cogexp.doctor.samples import TEXT
-from cogexp.export.probes import AWKWARD
-from cogexp.llama import probe
-from cogexp.llama.header import Array
+from cogexp.making.export.splitting import AWKWARD
+from cogexp.runtime.llama import probe
+from cogexp.runtime.llama.header import Array
 
 Split = list[tuple[int, str]]
 
@@ -91,7 +91,7 @@ def _telling_texts(examined: ExaminedFile) -> list[str]:
 
 
 def _against_tokenizer(examined: ExaminedFile) -> Finding | None:
-    from cogexp.export.splitting import differs_in_space_only, real_ids
+    from cogexp.making.export.splitting import differs_in_space_only, real_ids
 
     assert examined.reference is not None
     tokenizer = examined.reference.tokenizer

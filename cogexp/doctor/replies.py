@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cogexp.doctor.findings import quote
-from cogexp.doctor.formats import MARKER
-from cogexp.doctor.samples import QUESTIONS
-from cogexp.llama.jobs import Reply
-from cogexp.llama.probe import NO_ROOM
+from cogexp.doctor.samples import MARKER, QUESTIONS
+from cogexp.runtime.llama.jobs import Reply
+from cogexp.runtime.llama.probe import NO_ROOM
 
 EMPTY = "is empty"
 _HEADING = re.compile(r"^(?:### \w+:|[A-Z]{4,9}:)", re.MULTILINE)

@@ -7,10 +7,10 @@ from typing import IO, Any
 
 from gguf import GGUFValueType as Kind
 
+from cogexp.core.errors import CogexpError
+from cogexp.core.files import replacing
 from cogexp.doctor.findings import Changes
-from cogexp.errors import CogexpError
-from cogexp.files import replacing
-from cogexp.llama.header import MAGIC, SCALARS, Array, Header
+from cogexp.runtime.llama.header import MAGIC, SCALARS, Array, Header
 
 _CHUNK_BYTES = 1 << 24
 _USUAL_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32}

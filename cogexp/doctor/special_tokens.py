@@ -10,9 +10,9 @@ from cogexp.doctor.examined_file import REPLY_TOKENS, TEMPLATE, Chat, ExaminedFi
 from cogexp.doctor.findings import Cause, Changes, Finding, quote
 from cogexp.doctor.replies import Talk
 from cogexp.doctor.samples import OPENINGS, QUESTIONS
-from cogexp.llama import probe
-from cogexp.llama.metadata import TOKEN_KEYS, impossible_values
-from cogexp.llama.runtime import Sampling
+from cogexp.runtime.llama import probe
+from cogexp.runtime.llama.header import TOKEN_KEYS, impossible_values
+from cogexp.runtime.llama.jobs import Sampling
 
 EOS, ADD_BOS, ADD_EOS = (
     f"tokenizer.ggml.{name}" for name in ("eos_token_id", "add_bos_token", "add_eos_token")

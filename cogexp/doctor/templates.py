@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 
 from cogexp.doctor.examined_file import TEMPLATE, Chat, ExaminedFile, is_tag
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.formats import FORMATS, MARKER, Format
 from cogexp.doctor.replies import Talk
-from cogexp.doctor.samples import QUESTIONS
+from cogexp.doctor.samples import FORMATS, MARKER, QUESTIONS, Format
 
 _ALL = len(QUESTIONS)
 _CLEAR_LEAD = 3  # more real replies than the file's own template: beyond a weak model's luck

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cogexp.data.examples import Record
-from cogexp.data.shapes import system_of
-from cogexp.evaluate.tool_calls.calls import Call, CallFormat, same_json, show
-from cogexp.evaluate.tool_calls.dialects import Schemas
+from cogexp.data.records.shapes import system_of
+from cogexp.evaluate.tool_calls.calls import Call, CallFormat, Schemas, same_json, show
 from cogexp.evaluate.tool_calls.formats import Message, written_calls
 
 

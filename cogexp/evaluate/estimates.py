@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
-from cogexp.results import Score
+from cogexp.core.results import Score
 
 _Z = 1.959964  # for 95%
 

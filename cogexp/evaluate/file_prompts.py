@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cogexp.chat.amend import amend_template
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.questions import Asking, Question, pose
 from cogexp.evaluate.tool_calls.suites import features_of
-from cogexp.llama.child import run_in_child
+from cogexp.runtime.chat.amend import amend_template
+from cogexp.runtime.llama.child import run_in_child
 
 if TYPE_CHECKING:
-    from cogexp.llama.vocabulary import Vocabulary
+    from cogexp.runtime.llama.vocabulary import Vocabulary
 
 # Jinja's sandbox does not stop a template that loops for ever.
 _SECONDS, _SECONDS_A_CASE = 120, 0.5
@@ -26,7 +26,7 @@ def pose_for_file(
 
 
 def _pose(path: Path, cases: list[Case], asking: Asking) -> tuple[list[Question], list[str]]:
-    from cogexp.llama.vocabulary import Vocabulary
+    from cogexp.runtime.llama.vocabulary import Vocabulary
 
     # A reply's length is limited, unless the user has made room for thoughts.
     switches = {} if asking.max_tokens else {"enable_thinking": False}

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cogexp import console
+from cogexp.core import console
+from cogexp.core.metrics import GRAMMAR, METRICS, PREFERENCE
+from cogexp.core.results import ExampleResult, Score
 from cogexp.evaluate.estimates import score_of
 from cogexp.evaluate.scorers import Mark, Scorer
 from cogexp.evaluate.workload import Answered
-from cogexp.metrics import GRAMMAR, METRICS, PREFERENCE
-from cogexp.results import ExampleResult, Score
 
 _ALSO_UNDER_A_GRAMMAR = ("label_valid", "json_valid")
 

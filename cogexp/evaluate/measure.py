@@ -12,18 +12,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import psutil
 
-from cogexp import console
-from cogexp.errors import DataError
+from cogexp.core import console
+from cogexp.core.errors import DataError
 from cogexp.evaluate.estimates import Sum
 from cogexp.evaluate.predictions import Predictions, Sums
 from cogexp.evaluate.text import chunks, scored_positions
-from cogexp.llama.child import report, run_in_child
-from cogexp.llama.header import read_shards
-from cogexp.llama.jobs import Job, Reply
-from cogexp.llama.runtime import Runtime, Sampling, default_threads
+from cogexp.runtime.llama.child import report, run_in_child
+from cogexp.runtime.llama.header import read_shards
+from cogexp.runtime.llama.jobs import Job, Reply, Runtime, Sampling, default_threads
 
 if TYPE_CHECKING:
-    from cogexp.llama.model import Logits
+    from cogexp.runtime.llama.model import Logits
 
 TEXT_CONTEXT = 512
 _SEQUENCES = 32
@@ -96,7 +95,7 @@ def _measure(work: Work) -> Measured:
 
 def _time(work: Work) -> Speed:
     """Speed and memory as a user meets them: one sequence, in a context of its own."""
-    from cogexp.llama.model import Entry, Model
+    from cogexp.runtime.llama.model import Entry, Model
 
     before = psutil.Process().memory_info().rss
     with Model(work.path, work.runtime) as model:
@@ -124,8 +123,8 @@ def time_replies(path: Path, runtime: Runtime, jobs: Sequence[Job]) -> float:
 
 
 def _time_replies(path: Path, runtime: Runtime, jobs: Sequence[Job]) -> float:
-    from cogexp.llama.generation import run_jobs
-    from cogexp.llama.model import Model
+    from cogexp.runtime.llama.generation import run_jobs
+    from cogexp.runtime.llama.model import Model
 
     times: list[float] = []  # from the first reply on, which also reads the shared prompt
     with Model(path, runtime) as model:
@@ -149,8 +148,8 @@ def batched_runtime(runtime: Runtime, jobs: Sequence[Job]) -> Runtime:
 
 
 def _run_jobs(work: Work) -> tuple[list[Sums], list[Reply]]:
-    from cogexp.llama.generation import run_jobs
-    from cogexp.llama.model import Model
+    from cogexp.runtime.llama.generation import run_jobs
+    from cogexp.runtime.llama.model import Model
 
     jobs = work.jobs
     sums, replies = [Sums() for _ in jobs], [Reply() for _ in jobs]
@@ -173,8 +172,8 @@ def _run_jobs(work: Work) -> tuple[list[Sums], list[Reply]]:
 
 
 def _score_text(work: Work, text: Path) -> Sums:
-    from cogexp.llama.generation import run_jobs
-    from cogexp.llama.model import Model
+    from cogexp.runtime.llama.generation import run_jobs
+    from cogexp.runtime.llama.model import Model
 
     sums, length = Sums(), work.runtime.context
     with (

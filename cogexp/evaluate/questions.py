@@ -4,18 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cogexp.chat.renderer import Renderer, encode
-from cogexp.chat.sandbox import TemplateRefusal
-from cogexp.chat.thinking import without_thoughts
-from cogexp.errors import DataError
+from cogexp.core.errors import DataError
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.scorers import Attempt
 from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.calls import CallFormat
 from cogexp.evaluate.tool_calls.early_stop import LostCall, LostJson
-from cogexp.evaluate.tool_calls.formats import template_format
-from cogexp.evaluate.tool_calls.grammar import call_grammar
-from cogexp.llama.jobs import Job, Reply
+from cogexp.evaluate.tool_calls.formats import call_grammar, template_format
+from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, encode, without_thoughts
+from cogexp.runtime.llama.jobs import Job, Reply
 
 SAMPLE_TOKENS = 48  # of a reply that is only shown
 _SPARE_TOKENS = 48  # beyond twice the expected answer, or four times a call in a wordy dialect

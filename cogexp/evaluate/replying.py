@@ -6,18 +6,16 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cogexp import console
-from cogexp.chat.renderer import Renderer
-from cogexp.chat.sandbox import TemplateRefusal
+from cogexp.core import console
 from cogexp.data.examples import Record
 from cogexp.evaluate.file_prompts import FileTokenizer
 from cogexp.evaluate.measure import batched_runtime, trained_context
-from cogexp.llama.child import report, run_in_child
-from cogexp.llama.jobs import Job
-from cogexp.llama.runtime import Runtime, Sampling
+from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal
+from cogexp.runtime.llama.child import report, run_in_child
+from cogexp.runtime.llama.jobs import Job, Runtime, Sampling
 
 if TYPE_CHECKING:
-    from cogexp.llama.vocabulary import Vocabulary
+    from cogexp.runtime.llama.vocabulary import Vocabulary
 
 _CHATS_AT_ONCE = 512
 
@@ -75,9 +73,9 @@ def replies(
     watch: Callable[[str, int], bool] | None = None,
 ) -> Iterator[list[Said]]:
     """In a child. `watch` sees each reply grow, as `Job.is_over` does."""
-    from cogexp.llama.generation import run_jobs
-    from cogexp.llama.model import Model
-    from cogexp.llama.vocabulary import Vocabulary
+    from cogexp.runtime.llama.generation import run_jobs
+    from cogexp.runtime.llama.model import Model
+    from cogexp.runtime.llama.vocabulary import Vocabulary
 
     chats, longest, model = iter(chats), trained_context(path), None
     with Vocabulary(path) as vocabulary:

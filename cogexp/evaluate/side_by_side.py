@@ -8,31 +8,28 @@ from pathlib import Path
 
 import numpy as np
 
-from cogexp import console
-from cogexp.config.data import DataConfig
-from cogexp.config.scoring import ScoringConfig
+from cogexp.core import console
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.errors import CogexpError, ConfigError, DataError
+from cogexp.core.results import ExampleResult, QuantResult
+from cogexp.core.store import Entry, Store, fingerprint
 from cogexp.data.examples import sample_indices
-from cogexp.data.reading import ReadCounts, read_items
-from cogexp.data.rows import whole_request
-from cogexp.data.sources import find_sources
-from cogexp.data.summary import reading_lines
-from cogexp.errors import CogexpError, ConfigError, DataError
+from cogexp.data.read.rows import whole_request
+from cogexp.data.read.sources import find_sources
+from cogexp.data.records.reading import ReadCounts, read_items, reading_lines
 from cogexp.evaluate.cases import Case, cases_of, to_ask
-from cogexp.evaluate.exam import Exam, Outcome
 from cogexp.evaluate.file_prompts import pose_for_file
 from cogexp.evaluate.measure import TEXT_CONTEXT, trained_context
 from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking
+from cogexp.evaluate.score import Exam, Outcome
 from cogexp.evaluate.scorers import Scorer, load_scorers
 from cogexp.evaluate.task import Task, task_from
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
 from cogexp.evaluate.workload import Workload
-from cogexp.llama.files import GgufFile
-from cogexp.llama.header import read_shards, shard_paths
-from cogexp.llama.metadata import check_metadata
-from cogexp.llama.runtime import Runtime, Sampling
-from cogexp.llama.weights import weigh
-from cogexp.results import ExampleResult, QuantResult
-from cogexp.store import Entry, Store, fingerprint
+from cogexp.runtime.llama.files import GgufFile, weigh
+from cogexp.runtime.llama.header import check_metadata, read_shards, shard_paths
+from cogexp.runtime.llama.jobs import Runtime, Sampling
 
 
 @dataclass(frozen=True)

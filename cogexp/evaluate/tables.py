@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cogexp import console
-from cogexp.metrics import LOSS, measured
-from cogexp.results import QuantResult
+from cogexp.core import console
+from cogexp.core.metrics import LOSS, measured
+from cogexp.core.results import QuantResult
 
 _SAME_AS_ABOVE = (LOSS.key, "text.perplexity", "text.kld")
 

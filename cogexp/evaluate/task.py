@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from cogexp.chat.thinking import without_thoughts
-from cogexp.config.scoring import ScoringConfig
+from cogexp.core.config.shipping import ScoringConfig
 from cogexp.data.examples import Record, Split, sample_indices
 from cogexp.evaluate.cases import cases_of
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
+from cogexp.runtime.chat.renderer import without_thoughts
 
 NUMBER = re.compile(
     r"(?:(?<![\w.)])[-−])?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])[-−]?\.\d+"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from cogexp.errors import DataError
+from cogexp.core.errors import DataError
 
 _BLOCK = 32_768  # characters tokenized at once
 _OVERLAP = 256

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from cogexp.config.data import DataConfig
-from cogexp.errors import ConfigError, first_line, suggest
+from cogexp.core.config.data import DataConfig
+from cogexp.core.errors import ConfigError, first_line, suggest
 
 
 def data_config(path: str, overrides: Sequence[str]) -> DataConfig:

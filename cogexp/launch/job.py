@@ -13,18 +13,17 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from cogexp import console
-from cogexp.config.experiment import Config, parse
-from cogexp.errors import CogexpError, ConfigError, disk_trouble, first_line
-from cogexp.files import write_text
-from cogexp.launch.folders import clear_run, inputs_of
-from cogexp.launch.naming import LAUNCH_VARIABLE, job_name, sweep_name
+from cogexp.core import console
+from cogexp.core.config.experiment import Config, parse
+from cogexp.core.errors import CogexpError, ConfigError, disk_trouble, first_line
+from cogexp.core.files import write_text
+from cogexp.core.libraries import quieten
+from cogexp.core.loggers import check_logger, open_logger
+from cogexp.core.results import RESULT_FILE, RunResult, read_result, write_examples, write_result
+from cogexp.core.store import Store
+from cogexp.launch.folders import LAUNCH_VARIABLE, clear_run, inputs_of, job_name, sweep_name
 from cogexp.launch.next_command import tuning_hint
 from cogexp.launch.sweep import Refusal
-from cogexp.libraries import quieten
-from cogexp.loggers import check_logger, open_logger
-from cogexp.results import RESULT_FILE, RunResult, read_result, write_examples, write_result
-from cogexp.store import Store
 
 _TRACEBACK_FILE = "traceback.txt"
 
@@ -79,11 +78,11 @@ def _run(
     cfg: Config, values: dict[str, Any], folder: Path, result: RunResult, sweep: Any | None
 ) -> None:
     # Imported here, so that a config error does not wait for torch.
-    from cogexp.pipeline import Pipeline
-    from cogexp.report.pages.terminal import levels_table, training_text
-    from cogexp.report.publishing.dashboard import log_run
-    from cogexp.report.publishing.hub import check_hub, push_run
+    from cogexp.flows.standard import Pipeline
+    from cogexp.report.dashboard import log_run
+    from cogexp.report.hub import check_hub, push_run
     from cogexp.report.summary import write_run_report
+    from cogexp.report.terminal import levels_table, training_text
 
     check_logger(cfg.logger)
     # Each job of a sweep would overwrite the one before.
@@ -128,7 +127,7 @@ def _run(
 
 
 def _assist(cfg: Config, folder: Path) -> None:
-    from cogexp.pipeline import read_inputs
+    from cogexp.flows.standard import read_inputs
     from cogexp.training.stage import assist
 
     with _store(cfg) as store:

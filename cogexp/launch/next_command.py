@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from cogexp import console
-from cogexp.config.quantizing import UNQUANTIZED, QuantizingConfig
+from cogexp.core import console
+from cogexp.core.config.shipping import UNQUANTIZED, QuantizingConfig
+from cogexp.core.results import RunResult
 from cogexp.launch.overrides import quoted
-from cogexp.results import RunResult
 
 # With these the command would ask for other files, train again, or overwrite this run.
 _DROPPED = ("gguf_eval.method", "gguf_eval.quant", "fresh", "hydra.run.dir")
@@ -16,7 +16,7 @@ _DROPPED = ("gguf_eval.method", "gguf_eval.quant", "fresh", "hydra.run.dir")
 
 def tuning_hint(cfg: QuantizingConfig, result: RunResult, arguments: Sequence[str]) -> str | None:
     """How to tune the run's smallest file, with the training reused."""
-    from cogexp.compute.grids import GRIDS  # which loads torch
+    from cogexp.models.compute.grids import GRIDS  # which loads torch
 
     files = [quant for quant in result.quants if quant.level not in UNQUANTIZED]
     if not files or cfg.methods & {"tuned", "trained"} or cfg.converter:

@@ -11,9 +11,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 
-from cogexp.config.experiment import Config, defaults
-from cogexp.config.optimizer import SHIPPED_ARGUMENTS
-from cogexp.errors import ConfigError, suggest
+from cogexp.core.config.experiment import Config, defaults
+from cogexp.core.config.training import SHIPPED_ARGUMENTS
+from cogexp.core.errors import ConfigError, suggest
 
 _PLAIN_NUMBER = re.compile(r"[-+]?(inf|nan|true|false|[\d_.]*\d[\d_.]*(e[-+]?\d+)?)", re.I)
 

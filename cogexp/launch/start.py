@@ -11,12 +11,12 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 
-from cogexp import console
-from cogexp.config.experiment import defaults
-from cogexp.errors import CogexpError, disk_trouble
+from cogexp.core import console
+from cogexp.core.config.experiment import defaults
+from cogexp.core.errors import CogexpError, disk_trouble
 from cogexp.launch import overrides
+from cogexp.launch.folders import LAUNCH_VARIABLE, launch_name
 from cogexp.launch.job import run_job
-from cogexp.launch.naming import LAUNCH_VARIABLE, launch_name
 from cogexp.launch.sweep import NoteSweep, Refusal
 
 _PACKAGE = Path(__file__).absolute().parents[1]

@@ -11,14 +11,21 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from cogexp.config.experiment import parse
-from cogexp.config.logger import LoggerConfig
-from cogexp.config.pick import PickConfig
-from cogexp.errors import CogexpError
-from cogexp.launch.folders import INPUT_KEYS, clear_run, clear_sweep, inputs_of, jobs_of
-from cogexp.launch.naming import LAUNCH_VARIABLE, sweep_name
-from cogexp.loggers import open_logger
-from cogexp.results import RESULT_FILE, read_result
+from cogexp.core.config.experiment import parse
+from cogexp.core.config.publishing import LoggerConfig
+from cogexp.core.config.shipping import PickConfig
+from cogexp.core.errors import CogexpError
+from cogexp.core.loggers import open_logger
+from cogexp.core.results import RESULT_FILE, read_result
+from cogexp.launch.folders import (
+    INPUT_KEYS,
+    LAUNCH_VARIABLE,
+    clear_run,
+    clear_sweep,
+    inputs_of,
+    jobs_of,
+    sweep_name,
+)
 
 
 @dataclass
@@ -28,7 +35,7 @@ class Sweep:
 
     def finish(self) -> None:
         """Print the summary. Raises if any job did not finish well."""
-        from cogexp.report.ranking.runs import in_counting_order
+        from cogexp.core.runs import in_counting_order
         from cogexp.report.summary import summarize
 
         jobs = jobs_of(self.folder, self.config.hydra.job.env_set[LAUNCH_VARIABLE])

@@ -4,13 +4,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from cogexp import console
-from cogexp.errors import ModelError, first_line
+from cogexp.core import console
+from cogexp.core.errors import ModelError, first_line
+from cogexp.core.store import Store
 from cogexp.models.lora import merge_adapter
 from cogexp.models.save import save_model
 from cogexp.models.source import ModelSource
 from cogexp.models.tokenizer import load_tokenizer
-from cogexp.store import Store
 
 VERSION = 1
 

@@ -1,6 +1,7 @@
-"""From the `model` group to a model: loaded, built from random weights, or the user's own."""
+"""From the `model` group to a model, loaded or built, and a note of where it comes from."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,14 +10,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from cogexp.config import targets
-from cogexp.config.model import ModelConfig
-from cogexp.errors import ModelError, first_line
-from cogexp.libraries import import_extra
+from cogexp.core.config import targets
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.training import ModelConfig
+from cogexp.core.errors import ModelError, first_line
+from cogexp.core.libraries import import_extra
+from cogexp.core.results import RESULT_FILE, Origin, read_result
+from cogexp.core.store import Store
 from cogexp.models.adapters import with_adapter_merged
 from cogexp.models.source import ModelSource, locate
 from cogexp.models.tokenizer import load_tokenizer, train_tokenizer
-from cogexp.store import Store
+from cogexp.runtime.chat.probe import render, say
 
 _TOKENIZER_VERSION = 1
 
@@ -165,3 +169,26 @@ def plan_model(
         assert source is not None  # the config is refused otherwise
         folder = source.tokenizer_folder
     return Blueprint(cfg, source, load_tokenizer(folder), seed)
+
+
+def origin_of(blueprint: Blueprint, cfg: DataConfig, is_chat: bool) -> Origin:
+    origin, name = Origin(), blueprint.cfg.name
+    if name and blueprint.cfg.is_pretrained:
+        source = locate(name, blueprint.cfg.revision, weights=False)
+        folder = (source.base or source).folder
+        if (folder.parent / RESULT_FILE).exists():  # an earlier run's model
+            origin = read_result(folder.parent).origin
+        else:
+            origin.license = _license_in(folder / "README.md")
+            origin.base = None if Path(name).expanduser().exists() else name
+    chat = [say("user", "{prompt}")]
+    origin.prompt = render(blueprint.tokenizer, chat) if is_chat else None
+    return origin
+
+
+def _license_in(card: Path) -> str | None:
+    """A line of the card's front matter."""
+    text = card.read_text(encoding="utf-8", errors="replace") if card.is_file() else ""
+    front = text.split("---")[1] if text.startswith("---") else ""
+    found = re.search(r"^license:\s*(?:-\s*)?['\"]?([\w.+-]+)", front, re.MULTILINE)
+    return found[1] if found else None

@@ -15,7 +15,7 @@ from gguf import MODEL_ARCH
 from torch import Tensor, nn
 
 from cogexp.models import gguf_forms as forms
-from cogexp.models.rope import rope_tensors
+from cogexp.models.gguf_forms import rope_tensors
 
 ATTENTION, CONVOLUTION, MLP = "attention", "convolution", "mlp"
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from cogexp.config.model import ModelConfig
-from cogexp.errors import ModelError, first_line
+from cogexp.core.config.training import ModelConfig
+from cogexp.core.errors import ModelError, first_line
 from cogexp.models.logits import fp32_logits, logit_error
 
 _FAINT, _ALIKE = 0.1, 0.99

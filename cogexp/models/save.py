@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors.torch import save_model as save_weights
 
-from cogexp.chat.probe import end_of_turn
+from cogexp.runtime.chat.probe import end_of_turn
 
 
 def save_model(model: Any, tokenizer: Any, folder: Path) -> None:

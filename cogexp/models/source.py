@@ -1,20 +1,146 @@
-"""Finding a model's files: a folder, a run's model, a hub id, or an adapter and its base."""
+"""Finding a model's files: a folder, a run's model, or a hub id to download.
+
+Some mirrors serve files but no listing of them, so none is asked for.
+"""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
-from cogexp.errors import ModelError, first_line
-from cogexp.files import read_json
-from cogexp.models.download import ADAPTER_CONFIG, WEIGHTS, download
-from cogexp.results import RESULT_FILE
-from cogexp.store import content_hash, fingerprint
+from tqdm import tqdm
 
+from cogexp.core.errors import ModelError, disk_trouble, first_line, hub_reason
+from cogexp.core.files import read_json
+from cogexp.core.results import RESULT_FILE
+from cogexp.core.store import content_hash, fingerprint
+
+ADAPTER_CONFIG = "adapter_config.json"
 _SMALL_FILES = (
+    *("config.json", ADAPTER_CONFIG, "tokenizer_config.json", "generation_config.json"),
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"),
+    "README.md",  # it states the licence
+)
+# The first of each that exists is taken.
+WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+_WEIGHTS_FOR = {
+    "config.json": WEIGHTS,
+    ADAPTER_CONFIG: ("adapter_model.safetensors", "adapter_model.bin"),
+}
+_SECONDS_TO_ANSWER = 10
+
+_SMALL_PATTERNS = (
     *("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken"),
     "additional_chat_templates/*.jinja",
 )
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _DEEPEST_ADAPTER = 4
+
+
+@cache  # a sweep's jobs ask once
+def download(name: str, revision: str | None, weights: bool) -> Path:
+    """The model's folder in the download cache."""
+    from huggingface_hub import errors
+
+    try:
+        repository = _Repository(name, revision)
+        present = [file for file in _SMALL_FILES if repository.fetch(file)]
+        if repository.folder is None:
+            raise repository.silence or repository.refusals[0]
+        for config in _WEIGHTS_FOR.keys() & present if weights else ():
+            repository.fetch_weights(_WEIGHTS_FOR[config])
+        return repository.folder
+    except errors.HFValidationError as error:
+        raise ModelError(f"Model {name}: no such folder. Check the path.") from error
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"Model {name} is gated ({hub_reason(error)}). Accept its terms at "
+            f"https://huggingface.co/{name}, then run `hf auth login`."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"Model {name} has no revision {revision}.") from error
+    except Exception as error:  # the client's own, and the HTTP library's
+        if disk_trouble(error):
+            raise
+        raise ModelError(
+            f"Model {name} is not a folder, and the Hugging Face Hub did not provide it "
+            f"({hub_reason(error)}). Check the name and the network; for a private model, "
+            "run `hf auth login`."
+        ) from error
+
+
+class _Repository:
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name, self.revision = name, revision
+        self.folder: Path | None = None  # of the commit that the first file came from
+        self.refusals: list[Exception] = []
+        self.silence = self._silence()
+
+    def _silence(self) -> Exception | None:
+        """Why only the cache can serve, if so. A download would wait for an answer for ever."""
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        url = hf_hub_url(self.name, "config.json", revision=self.revision)
+        try:
+            get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER)
+        except Exception as error:  # the HTTP library's errors, which the client passes on
+            return None if _means_absent(error) else error  # a tokenizer has no config.json
+        return None
+
+    def fetch(self, file: str) -> bool:
+        """Whether the repository has the file. A failure that leaves this open is raised."""
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+        if self.folder is not None:
+            known = try_to_load_from_cache(self.name, file, revision=self.folder.name)
+            if known is not None:
+                return isinstance(known, str)
+        try:
+            path = hf_hub_download(
+                self.name,
+                file,
+                revision=self.revision,
+                local_files_only=self.silence is not None,
+                tqdm_class=_DownloadBar,
+            )
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            if not (self.silence or _means_absent(error.__cause__) or _means_absent(error)):
+                raise
+            self.refusals.append(error)
+            return False
+        self.folder = self.folder or Path(path).parents[file.count("/")]
+        return True
+
+    def fetch_weights(self, choices: tuple[str, ...]) -> None:
+        assert self.folder is not None
+        found = next(filter(self.fetch, choices), "")
+        shards = read_json(self.folder / found)["weight_map"] if found.endswith(".json") else {}
+        whole = bool(found) and all(map(self.fetch, sorted(set(shards.values()))))
+        if not whole and (self.silence or found):
+            raise self.silence or FileNotFoundError(f"a shard that {found} lists is missing")
+
+
+def _means_absent(error: BaseException | None) -> bool:
+    """A mirror may say no more than 403 or 404, where the Hub itself names the cause."""
+    from huggingface_hub import errors
+
+    named = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status in (403, 404) and not isinstance(error, named)
+
+
+class _DownloadBar(tqdm):
+    """Shown only for a download that takes time."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)
+        options.update(delay=2, leave=False, disable=None)
+        super().__init__(*args, **options)
 
 
 @dataclass(frozen=True)
@@ -43,7 +169,7 @@ def locate(
     # Not the commit, which an edit to the README changes too. A link's target is named by content.
     digests = {
         path.name: path.readlink().name if path.is_symlink() and not local else content_hash(path)
-        for pattern in (*_SMALL_FILES, *(["*.safetensors", "*.bin"] if weights else []))
+        for pattern in (*_SMALL_PATTERNS, *(["*.safetensors", "*.bin"] if weights else []))
         for path in folder.glob(pattern)
         if path.is_file()
     }

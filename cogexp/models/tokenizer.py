@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from cogexp.errors import ModelError, first_line
-from cogexp.store import fingerprint
+from cogexp.core.errors import ModelError, first_line
+from cogexp.core.store import fingerprint
 
 _END = "<|endoftext|>"
 

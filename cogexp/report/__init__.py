@@ -1,1 +1,1 @@
-"""From run folders to tables, a pick, report.html and dashboards."""
+"""Showing results: in the terminal, on a page, in a card and on a dashboard. It decides nothing."""

@@ -4,21 +4,27 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from cogexp import console
-from cogexp.config.pick import PickConfig
-from cogexp.errors import ConfigError
-from cogexp.files import write_json
-from cogexp.loggers import Logger
-from cogexp.metrics import LOSS, describe
-from cogexp.report.pages.page import REPORT_FILE, write_page
-from cogexp.report.pages.spreadsheets import EXAMPLES_FILE, RESULTS_FILE, write_spreadsheets
-from cogexp.report.pages.terminal import comparison_text, pick_text
-from cogexp.report.publishing.dashboard import log_comparison
-from cogexp.report.publishing.model_card import write_card
-from cogexp.report.ranking.advice import near
-from cogexp.report.ranking.comparison import Comparison, as_json, compare
-from cogexp.report.ranking.runs import Run, load_run, load_runs
-from cogexp.results import Pick, Quality, TrainResult, read_result, write_result
+from cogexp.core import console
+from cogexp.core.config.shipping import PickConfig
+from cogexp.core.errors import ConfigError
+from cogexp.core.files import write_json
+from cogexp.core.loggers import Logger
+from cogexp.core.metrics import LOSS, describe
+from cogexp.core.results import Pick, Quality, TrainResult, read_result, write_result
+from cogexp.core.runs import Run, load_run, load_runs
+from cogexp.report.advice import near
+from cogexp.report.comparison import (
+    EXAMPLES_FILE,
+    RESULTS_FILE,
+    Comparison,
+    as_json,
+    compare,
+    write_spreadsheets,
+)
+from cogexp.report.dashboard import log_comparison
+from cogexp.report.model_card import write_card
+from cogexp.report.page import REPORT_FILE, write_page
+from cogexp.report.terminal import comparison_text, pick_text
 
 COMPARISON_FILE = "comparison.json"
 

@@ -14,10 +14,10 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from cogexp import console
-from cogexp.errors import TrainingError, first_line
-from cogexp.files import flush_folder, read_json, write_json
-from cogexp.store import content_hash, remove
+from cogexp.core import console
+from cogexp.core.errors import TrainingError, first_line
+from cogexp.core.files import flush_folder, read_json, write_json
+from cogexp.core.store import content_hash, remove
 from cogexp.training import processes
 
 SCHEMA = 1

@@ -9,10 +9,10 @@ import psutil
 import torch
 from torch import nn
 
-from cogexp import console
-from cogexp.compute.device import Hardware
-from cogexp.config.trainer import TrainerConfig
-from cogexp.errors import LESS_DISK, TrainingError
+from cogexp.core import console
+from cogexp.core.config.training import TrainerConfig
+from cogexp.core.errors import LESS_DISK, TrainingError
+from cogexp.models.compute.device import Hardware
 from cogexp.models.parts import token_embedding, trainable
 from cogexp.training import processes
 

@@ -6,20 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from cogexp import console
-from cogexp.compute.device import Hardware
-from cogexp.config.experiment import Config
+from cogexp.core import console
+from cogexp.core.config.experiment import Config
+from cogexp.core.store import Store
 from cogexp.data.examples import Data, Example
 from cogexp.models.build import Blueprint
+from cogexp.models.compute.device import Hardware
+from cogexp.models.parts import ids_in, keep_tokens
 from cogexp.models.tokenizer import tokenizer_key
-from cogexp.models.vocabulary import ids_in, keep_tokens
-from cogexp.store import Store
 from cogexp.training import guards
 from cogexp.training.log_probs import with_reference, with_top_tokens
-from cogexp.training.losses import Loss
-from cogexp.training.losses.distill import distill
-from cogexp.training.losses.dpo import dpo
-from cogexp.training.losses.sft import SFT
+from cogexp.training.losses import SFT, Loss, distill, dpo
 
 _HIGHEST_DPO_RATE = 5e-5
 

@@ -9,24 +9,24 @@ from typing import Any
 
 import torch
 
-from cogexp import console
-from cogexp.compute.device import Hardware
-from cogexp.compute.heap import release_memory
-from cogexp.config import targets
+from cogexp.core import console
+from cogexp.core.config import targets
+from cogexp.core.errors import ConfigError
+from cogexp.core.loggers import Logger
+from cogexp.core.results import TrainResult
 from cogexp.data.examples import Example, sample_indices
-from cogexp.data.summary import counted
-from cogexp.errors import ConfigError
-from cogexp.loggers import Logger
+from cogexp.data.records.reading import counted
+from cogexp.models.compute.device import Hardware
+from cogexp.models.compute.heap import release_memory
 from cogexp.models.logits import Witness
 from cogexp.models.lora import add_adapter, merge_adapter, untrained_tokens
 from cogexp.models.parts import count_parameters, is_stateful, trainable
 from cogexp.models.save import save_model
-from cogexp.results import TrainResult
 from cogexp.training import guards, processes
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.callbacks import recording
 from cogexp.training.callbacks.cognitive import CognitiveStateCallback
-from cogexp.training.callbacks.held_out import EarlyStopping, HeldOutLoss
+from cogexp.training.callbacks.recording import EarlyStopping, HeldOutLoss
 from cogexp.training.callbacks.samples import Samples
 from cogexp.training.callbacks.transformers_hooks import TransformersCallback
 from cogexp.training.checkpoints import Checkpoints, read_state

@@ -14,15 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cogexp.compute.device import Hardware
-from cogexp.compute.heap import keep_freed_memory, release_memory
-from cogexp.config.trainer import TrainerConfig
+from cogexp.core.config.training import TrainerConfig
+from cogexp.core.sequences import Mapped
+from cogexp.core.store import Store, in_parts
 from cogexp.data.examples import Example, TopTokens
-from cogexp.sequences import Mapped
-from cogexp.store import Store, in_parts
+from cogexp.models.compute.device import Hardware
+from cogexp.models.compute.heap import keep_freed_memory, release_memory
 from cogexp.training.fast.choice import choose_objective
-from cogexp.training.losses import Output
-from cogexp.training.losses.dpo import margins
+from cogexp.training.losses import Output, margins
 from cogexp.training.objective import rows_of
 
 VERSION = 1

@@ -1,23 +1,64 @@
-"""The one training loop. Batching, the loss and everything that watches are passed in."""
+"""The one training loop. A step's random state follows from its number, and a stop waits for it.
+
+So a checkpoint holds all of it in two integers, and nothing that draws numbers between steps,
+such as sampling, can change the training.
+"""
 
 import math
+import os
+import random
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from cogexp.compute.heap import HeapWatch
+import numpy as np
+import torch
+
+from cogexp.core.errors import TrainingError
 from cogexp.data.examples import Example
-from cogexp.errors import TrainingError
+from cogexp.models.compute.heap import HeapWatch
 from cogexp.training import processes
 from cogexp.training.batches import Batches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.learner import Learner, NotFinite
-from cogexp.training.losses.sft import SFT
-from cogexp.training.randomness import reseed
-from cogexp.training.signals import deferred_interrupts
+from cogexp.training.losses import SFT
 
 Metrics = dict[str, float]
+
+
+def reseed(seed: int, *place: int) -> None:
+    value = int(np.random.SeedSequence([seed, *place]).generate_state(1)[0])
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)
+
+
+@contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """The event is set by the first signal. A second Ctrl-C stops at once."""
+    asked = threading.Event()
+    if threading.current_thread() is not threading.main_thread():
+        yield asked
+        return
+
+    def handle(number: int, frame: Any) -> None:
+        # torchrun passes on a signal that its workers have already had from the terminal.
+        if asked.is_set() and number == signal.SIGINT and processes.count() == 1:
+            raise KeyboardInterrupt
+        if not asked.is_set():  # print is not safe in a signal handler
+            os.write(2, b"\nSaving a checkpoint after this step. Ctrl-C again stops at once.\n")
+        asked.set()
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @dataclass

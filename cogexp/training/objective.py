@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cogexp.core.errors import TrainingError
 from cogexp.data.examples import Example
-from cogexp.errors import TrainingError
-from cogexp.training.losses import Loss, OnLogProbs, Output
-from cogexp.training.losses.sft import SFT
+from cogexp.training.losses import SFT, Loss, OnLogProbs, Output
 
 IGNORED = -100  # torch's and transformers' label for "no loss here"
 

@@ -7,27 +7,24 @@ from typing import Any
 
 import torch
 
-from cogexp import console
-from cogexp.compute.device import Hardware
-from cogexp.compute.heap import keep_freed_memory
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.config.trainer import TrainerConfig
+from cogexp.core import console
+from cogexp.core.config.training import OptimizerConfig, TrainerConfig
+from cogexp.core.errors import ConfigError, TrainingError
+from cogexp.core.results import TrainResult
 from cogexp.data.examples import Example
-from cogexp.errors import ConfigError, TrainingError
+from cogexp.models.compute.device import Hardware
+from cogexp.models.compute.heap import keep_freed_memory
 from cogexp.models.parts import trainable
-from cogexp.results import TrainResult
 from cogexp.training import processes
 from cogexp.training.batches import Batches
 from cogexp.training.callbacks.recording import ProgressBar
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
-from cogexp.training.learner import Learner
+from cogexp.training.learner import Learner, build_optimizer, build_schedule
 from cogexp.training.loop import Callback, Loop, Progress
-from cogexp.training.losses import Loss
-from cogexp.training.losses.sft import SFT
+from cogexp.training.losses import SFT, Loss
 from cogexp.training.objective import Objective
-from cogexp.training.optimizer import build_optimizer, build_schedule
 
 PROBED_EXAMPLES = 3
 

@@ -6,20 +6,20 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from cogexp.compute.device import Hardware, choose_hardware
-from cogexp.compute.heap import release_memory
-from cogexp.config import targets
-from cogexp.config.experiment import Config
-from cogexp.config.trainer import STEERING
+from cogexp.core.config import targets
+from cogexp.core.config.experiment import Config
+from cogexp.core.config.training import STEERING
+from cogexp.core.errors import ConfigError, TrainingError
+from cogexp.core.files import read_json, share, write_json
+from cogexp.core.loggers import Logger
+from cogexp.core.results import METRICS_FILE, TrainResult, finite, from_json, read_metrics
+from cogexp.core.store import Store, content_hash
 from cogexp.data.examples import Data
-from cogexp.errors import ConfigError, TrainingError
-from cogexp.files import read_json, share, write_json
-from cogexp.loggers import Logger
 from cogexp.models.build import Blueprint
+from cogexp.models.compute.device import Hardware, choose_hardware
+from cogexp.models.compute.heap import release_memory
 from cogexp.models.save import save_model
 from cogexp.models.tokenizer import tokenizer_key
-from cogexp.results import METRICS_FILE, TrainResult, finite, from_json, read_metrics
-from cogexp.store import Store, content_hash
 from cogexp.training import guards, processes
 from cogexp.training.callbacks.recording import log_checkpoints, record
 from cogexp.training.callbacks.samples import log_samples

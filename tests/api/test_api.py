@@ -14,8 +14,8 @@ from cogexp import (
     prepare_dataset,
     quick_train,
 )
+from cogexp.core.results import read_metrics
 from cogexp.models.memory import MemoryLanguageModel
-from cogexp.results import read_metrics
 from tests.report.test_hub import hub  # noqa: F401
 from tests.tiny import tiny_tokenizer
 from tests.training.helpers import random_model, same_weights

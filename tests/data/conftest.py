@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cogexp.store import Store
+from cogexp.core.store import Store
 from tests.data.families import family_tokenizer
 
 

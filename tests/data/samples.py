@@ -4,9 +4,9 @@ from itertools import groupby
 
 import pytest
 
-from cogexp.config.data import DataConfig
-from cogexp.data.reading import read_path
-from cogexp.errors import DataError
+from cogexp.core.config.data import DataConfig
+from cogexp.core.errors import DataError
+from cogexp.data.records.reading import read_path
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {

@@ -5,7 +5,7 @@ import runpy
 import jsonschema
 import pytest
 
-from cogexp.config.data import DataConfig
+from cogexp.core.config.data import DataConfig
 from cogexp.data.bundled import RTS_HELD_OUT, RTS_PROMPT, RTS_TOOLS, RTS_TRAIN
 from cogexp.data.prepare import prepare
 from tests.conftest import ROOT

@@ -6,19 +6,18 @@ import subprocess
 
 import pytest
 
-from cogexp.chat.amend import amend_template
-from cogexp.chat.probe import end_of_turn
-from cogexp.chat.renderer import Renderer, render_prompt
-from cogexp.config.quantizing import QuantizingConfig
-from cogexp.data.masking import ChatMasker
-from cogexp.data.turns import TurnFinder
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.store import Store
+from cogexp.data.tokens.masking import ChatMasker, TurnFinder
 from cogexp.evaluate.cases import cases_of
 from cogexp.evaluate.questions import native_format
 from cogexp.evaluate.task import plain
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
 from cogexp.evaluate.tool_calls.verdicts import judge
-from cogexp.export.stage import export
-from cogexp.store import Store
+from cogexp.making.export.stage import export
+from cogexp.runtime.chat.amend import amend_template
+from cogexp.runtime.chat.probe import end_of_turn
+from cogexp.runtime.chat.renderer import Renderer, render_prompt
 from tests.data.families import template
 from tests.data.samples import WEATHER, call, turn
 from tests.data.test_templates import EVERYTHING, serving

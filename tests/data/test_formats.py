@@ -7,8 +7,8 @@ import json
 import openpyxl
 import pytest
 
-from cogexp.data.formats.cell_formats import as_shown
-from cogexp.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS
+from cogexp.data.read.rows import MAX_DEPTH, MAX_ROW_CHARACTERS
+from cogexp.data.read.workbooks import as_shown
 from tests.data.samples import chat, read, refusal
 
 HEADER = ("question", "answer")

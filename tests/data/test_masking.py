@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from cogexp.chat.amend import amend_template
-from cogexp.chat.renderer import encode
-from cogexp.data.masking import ChatMasker
+from cogexp.data.tokens.masking import ChatMasker
 from cogexp.models.tokenizer import load_tokenizer
+from cogexp.runtime.chat.amend import amend_template
+from cogexp.runtime.chat.renderer import encode
 from tests.data.families import SPECIAL, family_tokenizer, sentencepiece_tokenizer
 from tests.data.samples import WEATHER, call, chat, trained_texts, turn
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cogexp.config.data import DataConfig
+from cogexp.core.config.data import DataConfig
+from cogexp.core.errors import DataError
 from cogexp.data.prepare import Needs, prepare, prepare_file, training_texts
-from cogexp.errors import DataError
 from cogexp.models.tokenizer import load_tokenizer
 from tests.data.families import family_tokenizer
 from tests.data.samples import WEATHER, call, chat, trained_texts, turn
@@ -224,9 +224,9 @@ def test_a_tokenizer_is_trained_on_the_training_part_only(run, save, store):
 
 def test_another_file_is_taken_whole_with_the_datas_columns_or_its_own(save, tokenizer, store):
     cfg = DataConfig(path="other.xlsx", subset="FAQ", columns={"output": "Antwort"})
-    assert len(prepare_file(save("a.jsonl", ROWS), cfg, tokenizer, store).examples) == 50
-    assert prepare_file(save("a.txt", "Some text."), cfg, tokenizer, store).examples
-    assert prepare_file(save("a.csv", "question,Antwort\na,b"), cfg, tokenizer, store).examples
+    assert len(prepare_file(save("a.jsonl", ROWS), cfg, tokenizer, store)[1].examples) == 50
+    assert prepare_file(save("a.txt", "Some text."), cfg, tokenizer, store)[1].examples
+    assert prepare_file(save("a.csv", "question,Antwort\na,b"), cfg, tokenizer, store)[1].examples
 
 
 @pytest.mark.parametrize(

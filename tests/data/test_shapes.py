@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cogexp.config.data import DataConfig
-from cogexp.data.columns import recognise
-from cogexp.data.shapes import to_record
-from cogexp.errors import ConfigError, DataError
+from cogexp.core.config.data import DataConfig
+from cogexp.core.errors import ConfigError, DataError
+from cogexp.data.records.columns import recognise
+from cogexp.data.records.shapes import to_record
 from tests.data.samples import PARAMETERS, WEATHER, call, chat, read, refusal, turn
 
 PLAIN = chat("a", "b")

@@ -3,7 +3,7 @@ import json
 import datasets
 import pytest
 
-from cogexp.config.data import DataConfig
+from cogexp.core.config.data import DataConfig
 from cogexp.data.prepare import prepare
 from tests.data.samples import chat, read, refusal
 

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from cogexp.config.data import DataConfig
+from cogexp.core.config.data import DataConfig
+from cogexp.core.errors import DataError
 from cogexp.data.prepare import prepare
-from cogexp.errors import DataError
 from tests.data.families import family_tokenizer
 from tests.data.samples import (
     PARAMETERS,
@@ -344,7 +344,7 @@ def test_a_folder_of_data_is_read_without_the_runs_inside_it(save, tmp_path):
 
 
 def test_many_columns_of_one_name_stay_apart_and_short(save):
-    from cogexp.data.formats.headers import _unique
+    from cogexp.data.read.tables import _unique
 
     names = _unique(["x"] * 50_000)
     assert len(set(names)) == 50_000

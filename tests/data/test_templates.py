@@ -8,11 +8,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from cogexp.chat.amend import amend_template
-from cogexp.chat.renderer import Renderer, render_prompt
-from cogexp.chat.sandbox import TemplateRefusal
-from cogexp.data.turns import TurnFinder
-from cogexp.errors import ModelError
+from cogexp.core.errors import ModelError
+from cogexp.data.tokens.masking import TurnFinder
+from cogexp.runtime.chat.amend import amend_template
+from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, render_prompt
 from tests.data.families import family_tokenizer
 from tests.data.samples import WEATHER, call, chat, turn
 
@@ -124,9 +123,9 @@ def trained_calls():
 @pytest.fixture(scope="module")
 def parrot(tmp_path_factory):
     """A random model whose last token is the whole of that text, so that a bias makes it say so."""
-    from cogexp.config.quantizing import QuantizingConfig
-    from cogexp.export.stage import export
-    from cogexp.store import Store
+    from cogexp.core.config.shipping import QuantizingConfig
+    from cogexp.core.store import Store
+    from cogexp.making.export.stage import export
     from tests.tiny import save_tiny_llama, tiny_tokenizer
 
     tokenizer = tiny_tokenizer()

@@ -9,9 +9,9 @@ from random import Random
 import numpy as np
 
 from cogexp.doctor.rewrite import write_copy
-from cogexp.llama.child import run_in_child
-from cogexp.llama.header import read_header
-from cogexp.llama.quantizer import quantize_file
+from cogexp.runtime.llama.child import run_in_child
+from cogexp.runtime.llama.header import read_header
+from cogexp.runtime.llama.quantizer import quantize_file
 
 TEMPLATE = "tokenizer.chat_template"
 EOS = "tokenizer.ggml.eos_token_id"

@@ -5,13 +5,12 @@ import json
 import torch
 from transformers import LlamaForCausalLM
 
-from cogexp.config.quantizing import QuantizingConfig
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.files import share
+from cogexp.core.store import Store
 from cogexp.data.bundled import RTS_PROMPT
-from cogexp.doctor.formats import FORMATS
-from cogexp.doctor.samples import OPENINGS, ORDERS, QUESTIONS, TEXT
-from cogexp.export.stage import export
-from cogexp.files import share
-from cogexp.store import Store
+from cogexp.doctor.samples import FORMATS, OPENINGS, ORDERS, QUESTIONS, TEXT
+from cogexp.making.export.stage import export
 from tests.tiny import save_tiny_llama, tiny_tokenizer
 
 ANSWERS = ["It is Paris.", "It is seven.", "It is a dog.", "It is yellow.", "It is a cat."]

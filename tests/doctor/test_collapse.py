@@ -1,7 +1,7 @@
 import pytest
 
+from cogexp.core.results import QuantResult, Score
 from cogexp.doctor.examine import collapsed, explain_collapse
-from cogexp.results import QuantResult, Score
 from tests.doctor.faults import quantized
 
 

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from cogexp.cli import main
-from cogexp.llama.header import read_header
+from cogexp.runtime.llama.header import read_header
 from tests.doctor.faults import EOS, FAULTS, LLAMA_2, TEMPLATE, edit, token
 
 

@@ -10,7 +10,7 @@ import pytest
 from cogexp.doctor.findings import Finding
 from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.structure import read_structure
-from cogexp.llama.header import Array, HeaderError, Truncated, read_header
+from cogexp.runtime.llama.header import Array, HeaderError, Truncated, read_header
 from tests.doctor.faults import TEMPLATE, mutated
 
 

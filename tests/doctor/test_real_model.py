@@ -1,9 +1,9 @@
 """scripts/check_doctor.py has the whole matrix of real files, which takes too long for a test."""
 
-from cogexp.config.quantizing import QuantizingConfig
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.store import Store
 from cogexp.doctor.examine import examine
-from cogexp.export.stage import export
-from cogexp.store import Store
+from cogexp.making.export.stage import export
 from tests.doctor.faults import LLAMA_2, TEMPLATE, edit
 
 

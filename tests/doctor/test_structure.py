@@ -9,7 +9,7 @@ from safetensors.numpy import save
 
 from cogexp.doctor.examine import examine
 from cogexp.doctor.rewrite import write_copy
-from cogexp.llama.header import read_header
+from cogexp.runtime.llama.header import read_header
 from tests.doctor.faults import edit
 
 

@@ -2,15 +2,14 @@ from dataclasses import replace
 
 import pytest
 
-from cogexp.chat.sandbox import TemplateError, render_chat
 from cogexp.doctor import examined_file, templates
 from cogexp.doctor.examine import examine
-from cogexp.doctor.formats import FORMATS, Format
 from cogexp.doctor.replies import Talk, defect
-from cogexp.doctor.samples import QUESTIONS
-from cogexp.llama import probe
-from cogexp.llama.child import run_in_child
-from cogexp.llama.jobs import Reply
+from cogexp.doctor.samples import FORMATS, QUESTIONS, Format
+from cogexp.runtime.chat.renderer import TemplateError, render_chat
+from cogexp.runtime.llama import probe
+from cogexp.runtime.llama.child import run_in_child
+from cogexp.runtime.llama.jobs import Reply
 from tests.doctor.faults import LLAMA_3, TEMPLATE, edit
 
 

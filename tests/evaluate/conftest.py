@@ -5,11 +5,11 @@ import gguf
 import numpy as np
 import pytest
 
-from cogexp.config.quantizing import QuantizingConfig
-from cogexp.export.stage import export
-from cogexp.llama.files import GgufFile
-from cogexp.quantize.stage import quantize
-from cogexp.store import Store
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.store import Store
+from cogexp.making.export.stage import export
+from cogexp.making.quantize.stage import quantize
+from cogexp.runtime.llama.files import GgufFile
 from tests.evaluate.pupil import teach
 
 

@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from cogexp.chat.renderer import Renderer
+from cogexp.runtime.chat.renderer import Renderer
 from tests.tiny import save_tiny_llama
 
 TEMPLATE = (

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from cogexp.cli import main
-from cogexp.config.quantizing import QuantizingConfig
-from cogexp.export.stage import export
-from cogexp.store import Store
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.store import Store
+from cogexp.making.export.stage import export
 from tests.conftest import ROOT
 from tests.evaluate.pupil import CHATS, ORDERS, calls, chat, write_lines
 

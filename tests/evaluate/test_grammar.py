@@ -5,13 +5,11 @@ import pytest
 
 from cogexp.evaluate.cases import schemas_of
 from cogexp.evaluate.tool_calls.calls import CallFormat
-from cogexp.evaluate.tool_calls.grammar import call_grammar
-from cogexp.evaluate.tool_calls.mcp_tools import mcp_tools
-from cogexp.evaluate.tool_calls.suites import load_suite
-from cogexp.llama.child import run_in_child
-from cogexp.llama.jobs import Job
-from cogexp.llama.runtime import Runtime, Sampling
-from tests.llama import in_child
+from cogexp.evaluate.tool_calls.formats import call_grammar
+from cogexp.evaluate.tool_calls.suites import load_suite, mcp_tools
+from cogexp.runtime.llama.child import run_in_child
+from cogexp.runtime.llama.jobs import Job, Runtime, Sampling
+from tests.runtime import in_child
 
 SCHEMAS = {
     'odd "name" \\ é': {"properties": {'k"\\': {"enum": ["a\nb", 1, None]}}, "required": ['k"\\']},

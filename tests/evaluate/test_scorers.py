@@ -9,17 +9,17 @@ import pytest
 from sacrebleu import sentence_chrf
 from sklearn.metrics import accuracy_score, f1_score
 
-from cogexp.config.scoring import ScoringConfig
-from cogexp.errors import ConfigError
+from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.errors import ConfigError
+from cogexp.core.results import ExampleResult
+from cogexp.core.store import Store
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.marking import mark, scores_of
 from cogexp.evaluate.scorers import Attempt, load_scorers
 from cogexp.evaluate.task import task_from
 from cogexp.evaluate.workload import Answered
-from cogexp.results import ExampleResult
-from cogexp.store import Store
 from tests.data.samples import chat
-from tests.export.servers import free_port, serving
+from tests.making.export.servers import free_port, serving
 
 
 def task(answers):

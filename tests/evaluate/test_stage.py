@@ -5,15 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from cogexp.config.data import DataConfig
-from cogexp.config.scoring import ScoringConfig
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.errors import ConfigError, DataError
+from cogexp.core.results import RunResult, read_result, write_result
+from cogexp.core.store import Store
 from cogexp.data.examples import Data
 from cogexp.data.prepare import prepare, prepare_file
-from cogexp.errors import ConfigError, DataError
-from cogexp.evaluate import exam
-from cogexp.evaluate.stage import Examiner, check_scoring
-from cogexp.results import RunResult, read_result, write_result
-from cogexp.store import Store
+from cogexp.evaluate import score
+from cogexp.flows.examiner import Examiner, check_scoring
 from tests.evaluate.pupil import CHATS, ORDERS, calls, chat, order, says, write_lines
 
 
@@ -26,7 +26,7 @@ def store(tmp_path):
 def split_of(pupil, store, tmp_path):
     def make(records, **keys):
         path = str(write_lines(tmp_path / "rows.jsonl", records))
-        return prepare_file(path, DataConfig(**keys), pupil.tokenizer, store)
+        return prepare_file(path, DataConfig(**keys), pupil.tokenizer, store)[1]
 
     return make
 
@@ -54,8 +54,10 @@ def scores(pupil, examiner):
 @pytest.fixture
 def measured(monkeypatch):
     """The labels of the files that were given to llama.cpp."""
-    labels, measure = [], exam.measure
-    monkeypatch.setattr(exam, "measure", lambda w, label: labels.append(label) or measure(w, label))
+    labels, measure = [], score.measure
+    monkeypatch.setattr(
+        score, "measure", lambda w, label: labels.append(label) or measure(w, label)
+    )
     return labels
 
 
@@ -199,7 +201,7 @@ def test_the_key_follows_the_order_of_a_tools_keys_and_the_build(split_of, tmp_p
         return scoring_key(split_of(ORDERS), ScoringConfig(tools=str(path)))
 
     assert key("xy") == key("xy") != key("yx")
-    assert "cpu" in exam.llama_backends()
+    assert "cpu" in score.llama_backends()
 
 
 def test_cases_that_list_no_tools_get_a_warning(tmp_path, capsys):

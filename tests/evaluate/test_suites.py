@@ -5,11 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from cogexp.errors import DataError
-from cogexp.evaluate.tool_calls import mcp_tools as listing
+from cogexp.core.errors import DataError
+from cogexp.evaluate.tool_calls import suites as listing
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat
-from cogexp.evaluate.tool_calls.mcp_tools import mcp_tools
-from cogexp.evaluate.tool_calls.suites import load_suite
+from cogexp.evaluate.tool_calls.suites import load_suite, mcp_tools
 from cogexp.evaluate.tool_calls.verdicts import judge
 from tests.conftest import ROOT
 from tests.evaluate.pupil import calls, says, write_lines

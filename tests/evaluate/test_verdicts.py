@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from cogexp.chat.renderer import Renderer
 from cogexp.evaluate.cases import Case, Expected, cases_of, schemas_of
 from cogexp.evaluate.questions import Asking, native_format, pose
 from cogexp.evaluate.scorers.tool_calls import ToolCalls
@@ -13,7 +12,8 @@ from cogexp.evaluate.tool_calls.calls import Call, CallFormat
 from cogexp.evaluate.tool_calls.early_stop import PATIENCE, LostCall
 from cogexp.evaluate.tool_calls.formats import written_calls
 from cogexp.evaluate.tool_calls.verdicts import Verdict, judge, schema_fault
-from cogexp.llama.jobs import common_length
+from cogexp.runtime.chat.renderer import Renderer
+from cogexp.runtime.llama.jobs import common_length
 from tests.evaluate.pupil import CHATS, ORDERS, TOOLS, calls, says, tool
 from tests.tiny import tiny_tokenizer
 

@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from cogexp.errors import ConfigError
+from cogexp.core.errors import ConfigError
+from cogexp.core.store import content_hash
 from cogexp.launch.overrides import quoted
-from cogexp.store import content_hash
 
 TRAIN_ONLY = "gguf_eval=none"
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from cogexp.results import read_metrics, read_result
+from cogexp.core.results import read_metrics, read_result
 
 STEPS = 12
 JOB = (

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from cogexp.core.results import read_examples, read_metrics
 from cogexp.launch.start import CONF
-from cogexp.results import read_examples, read_metrics
+from tests.core.loggers.offline import read_runs
 from tests.launch.conftest import write_faq
-from tests.loggers.offline import read_runs
 from tests.tiny import tiny_tokenizer
 from tests.training.helpers import random_model
 

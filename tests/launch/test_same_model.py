@@ -9,12 +9,12 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from cogexp.config.quantizing import QuantizingConfig
-from cogexp.errors import ExportError
-from cogexp.export.stage import export
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.errors import ExportError
+from cogexp.core.results import read_examples
+from cogexp.core.store import Store
+from cogexp.making.export.stage import export
 from cogexp.models.logits import Witness
-from cogexp.results import read_examples
-from cogexp.store import Store
 from tests.tiny import tiny_tokenizer
 
 ONLY_F16 = "gguf_eval.quant=[]"

@@ -5,11 +5,11 @@ import pytest
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import cogexp
-from cogexp.results import read_examples
-from cogexp.shrink.shapes import shape_of
-from tests.export.servers import serving_ollama
+from cogexp.core.results import read_examples
+from cogexp.making.prune.shapes import shape_of
 from tests.launch.conftest import Launcher
 from tests.launch.test_tasks import LABELS, ROWS
+from tests.making.export.servers import serving_ollama
 
 JOB = (
     *("data.path=notes.csv", "trainer.max_steps=40", "trainer.global_batch_size=8"),

@@ -3,8 +3,8 @@ import json
 import pytest
 import yaml
 
-from cogexp.results import read_metrics, read_result
-from tests.loggers.offline import read_runs
+from cogexp.core.results import read_metrics, read_result
+from tests.core.loggers.offline import read_runs
 
 
 def jobs(sweep):

@@ -11,9 +11,9 @@ import pytest
 
 import cogexp
 from cogexp.cli import main
-from cogexp.results import read_examples
-from tests.export.servers import free_port, serving
+from cogexp.core.results import read_examples
 from tests.launch.conftest import Launcher
+from tests.making.export.servers import free_port, serving
 
 LABELS = ("farm", "attack", "move")
 ROWS = [{"note": f"the {label} is {n}", "y": label} for label in LABELS for n in range(40)]

@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from cogexp.config.model import ModelConfig
-from cogexp.errors import ConfigError, ModelError
+from cogexp.core.config.training import ModelConfig
+from cogexp.core.errors import ConfigError, ModelError
 from cogexp.models.build import plan_model
 from cogexp.models.lora import add_adapter, merge_adapter
 from cogexp.models.memory import MemoryLanguageModel

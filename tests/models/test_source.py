@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api
 
-from cogexp.errors import ModelError
-from cogexp.models import download, source
+from cogexp.core.errors import ModelError
+from cogexp.models import source
 
 TOOL_USE = "additional_chat_templates/tool_use.jinja"
 
@@ -52,7 +52,7 @@ def point_at(port, monkeypatch):
 
 
 def locate(name="me/model"):
-    download.download.cache_clear()
+    source.download.cache_clear()
     return source.locate(name)
 
 
@@ -81,7 +81,7 @@ def test_named_templates_come_too_and_the_key_follows_only_what_is_fetched(files
 
 def test_a_hub_that_never_answers_leaves_the_cache_in_use(files, monkeypatch):
     online = locate()
-    monkeypatch.setattr(download, "_SECONDS_TO_ANSWER", 0.1)
+    monkeypatch.setattr(source, "_SECONDS_TO_ANSWER", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         point_at(mute.getsockname()[1], monkeypatch)
         assert locate() == online

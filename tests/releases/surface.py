@@ -6,7 +6,7 @@ from importlib import import_module
 
 import cogexp
 from cogexp.cli import TOOLS
-from cogexp.config.experiment import defaults
+from cogexp.core.config.experiment import defaults
 from cogexp.launch.overrides import all_keys
 from cogexp.launch.start import CONF
 

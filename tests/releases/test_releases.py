@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file
 
 from cogexp.cli import main
-from cogexp.results import read_examples, read_metrics, read_result
+from cogexp.core.results import read_examples, read_metrics, read_result
 from tests.launch.conftest import Launcher
 from tests.releases.surface import surface
 

@@ -1,11 +1,11 @@
-"""Run folders with scores that a test chooses, written through cogexp.results."""
+"""Run folders with scores that a test chooses, written through cogexp.core.results."""
 
 import math
 
 import numpy as np
 from omegaconf import OmegaConf
 
-from cogexp.results import (
+from cogexp.core.results import (
     METRICS_FILE,
     UNTRAINED,
     ExampleResult,

@@ -2,14 +2,13 @@
 
 import pytest
 
-from cogexp.config.pick import PickConfig
-from cogexp.config.quantizing import QuantizingConfig
+from cogexp.core.config.shipping import PickConfig, QuantizingConfig
+from cogexp.core.results import RunResult, read_result, write_result
+from cogexp.core.runs import load_runs
 from cogexp.launch.next_command import tuning_hint
-from cogexp.report.pages.terminal import comparison_text, levels_table
-from cogexp.report.ranking.comparison import as_json, compare
-from cogexp.report.ranking.runs import load_runs
-from cogexp.report.ranking.settings import show
-from cogexp.results import RunResult, read_result, write_result
+from cogexp.report.comparison import as_json, compare
+from cogexp.report.terminal import comparison_text, levels_table
+from cogexp.select.settings import show
 from tests.report.made_up import (
     calls,
     usual_scores,

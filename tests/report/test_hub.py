@@ -3,9 +3,9 @@
 import pytest
 from huggingface_hub import ModelCard, constants
 
-from cogexp.config.hub import HubConfig
-from cogexp.errors import CogexpError, ConfigError
-from cogexp.report.publishing.hub import check_hub, push_model, push_run
+from cogexp.core.config.publishing import HubConfig
+from cogexp.core.errors import CogexpError, ConfigError
+from cogexp.report.hub import check_hub, push_model, push_run
 from tests.report.hub_server import running_hub
 from tests.report.made_up import calls, write_run
 

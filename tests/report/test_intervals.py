@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cogexp.report.ranking.intervals import Gaps
+from cogexp.select.contest import Gaps
 
 
 def binary(lost, won, count):

@@ -6,12 +6,12 @@ import shutil
 import pytest
 from matplotlib.figure import Figure
 
-from cogexp.config.pick import PickConfig
-from cogexp.report.pages.charts import all_charts
-from cogexp.report.ranking.comparison import compare
-from cogexp.report.ranking.runs import load_runs
+from cogexp.core.config.shipping import PickConfig
+from cogexp.core.results import json_line, read_result, write_result
+from cogexp.core.runs import load_runs
+from cogexp.report.charts import all_charts
+from cogexp.report.comparison import compare
 from cogexp.report.summary import summarize, write_run_report
-from cogexp.results import json_line, read_result, write_result
 from tests.report.made_up import calls, usual_scores, write_failed, write_run, write_sweep
 
 SCRIPT = "</pre></svg><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"

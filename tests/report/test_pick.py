@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from cogexp.config.pick import PickConfig
-from cogexp.report.pages.charts.pareto import pareto_front
-from cogexp.report.ranking.comparison import as_json, compare
-from cogexp.report.ranking.runs import load_runs
-from cogexp.results import Score, read_examples, read_result, write_examples, write_result
+from cogexp.core.config.shipping import PickConfig
+from cogexp.core.results import Score, read_examples, read_result, write_examples, write_result
+from cogexp.core.runs import load_runs
+from cogexp.report.charts.pareto import pareto_front
+from cogexp.report.comparison import as_json, compare
 from tests.report.made_up import (
     calls,
     usual_scores,

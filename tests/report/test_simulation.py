@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from cogexp.report.ranking.pick import Contest
+from cogexp.select.contest import Contest
 from scripts.simulate_pick import LIMITS, SCENARIOS, simulate
 
 TRIALS = 120

@@ -7,9 +7,9 @@ import time
 import pytest
 
 from cogexp.cli import main
-from cogexp.files import share
-from cogexp.store import Store
-from cogexp.store_inventory import DAY, prunable, prune, take_inventory
+from cogexp.core.files import share
+from cogexp.core.store import Store
+from cogexp.core.store_inventory import DAY, prunable, prune, take_inventory
 
 HOLD = "import sys, filelock; l = filelock.FileLock(sys.argv[1]); l.acquire(); print(); input()"
 

@@ -2,15 +2,14 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from cogexp.compute.device import choose_hardware
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.config.trainer import TrainerConfig
+from cogexp.core.config.training import OptimizerConfig, TrainerConfig
 from cogexp.data.examples import Example
+from cogexp.models.compute.device import choose_hardware
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.loop import Callback, Loop, Progress
 from cogexp.training.setup import build_learner, prepare_objective
-from tests.export.models import GRANITE, LONGROPE
+from tests.making.export.models import GRANITE, LONGROPE
 
 VOCABULARY = 97
 CPU = torch.device("cpu")

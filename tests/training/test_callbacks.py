@@ -3,13 +3,11 @@ import math
 import pytest
 import torch
 
-from cogexp.config.callbacks import EarlyStoppingConfig, SamplesConfig
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.loggers import Logger
+from cogexp.core.config.training import EarlyStoppingConfig, OptimizerConfig, SamplesConfig
+from cogexp.core.loggers import Logger
 from cogexp.models.memory import MemoryLanguageModel
 from cogexp.training.callbacks.cognitive import CognitiveStateCallback
-from cogexp.training.callbacks.held_out import EarlyStopping, HeldOutLoss
-from cogexp.training.callbacks.recording import EpochLoss
+from cogexp.training.callbacks.recording import EarlyStopping, EpochLoss, HeldOutLoss
 from cogexp.training.callbacks.samples import Samples
 from cogexp.training.setup import summarize
 from tests.tiny import tiny_tokenizer

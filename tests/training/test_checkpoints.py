@@ -5,9 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
-from cogexp.config.model import ModelConfig
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.errors import TrainingError
+from cogexp.core.config.training import ModelConfig, OptimizerConfig
+from cogexp.core.errors import TrainingError
 from cogexp.models.lora import add_adapter
 from cogexp.models.memory import MemoryLanguageModel
 from cogexp.training import checkpoints

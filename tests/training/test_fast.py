@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from cogexp.compute import attention, matmul, packing
-from cogexp.compute.device import Hardware
-from cogexp.config.model import ModelConfig
+from cogexp.core.config.training import ModelConfig
 from cogexp.data.examples import Example
+from cogexp.models.compute import attention, matmul, packing
+from cogexp.models.compute.device import Hardware
 from cogexp.models.lora import add_adapter
 from cogexp.models.memory import MemoryLanguageModel
 from cogexp.models.parts import trainable
-from cogexp.training.fast import head
+from cogexp.training.fast import objective
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.losses import count_trained
@@ -92,8 +92,8 @@ def test_either_matrix_library_and_many_chunks_of_logits(monkeypatch, onednn):
     if onednn and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(matmul, "prefers_onednn", lambda: onednn)
-    monkeypatch.setattr(head, "_CHUNK_BYTES", 44 * VOCABULARY)
-    monkeypatch.setattr(head, "_CACHED_LOGITS", 3 * VOCABULARY)
+    monkeypatch.setattr(objective, "_CHUNK_BYTES", 44 * VOCABULARY)
+    monkeypatch.setattr(objective, "_CACHED_LOGITS", 3 * VOCABULARY)
     model = random_model("phi")  # its head has a bias
     assert_as_transformers(model, PackedObjective(model, CPU), random_examples(2))
 

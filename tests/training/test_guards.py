@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from cogexp.compute.device import Hardware
-from cogexp.config.trainer import TrainerConfig
-from cogexp.errors import TrainingError
+from cogexp.core.config.training import TrainerConfig
+from cogexp.core.errors import TrainingError
+from cogexp.models.compute.device import Hardware
 from cogexp.training import guards, stage
 from tests.training.helpers import CPU, VOCABULARY, random_model
 

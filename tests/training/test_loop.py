@@ -6,11 +6,11 @@ import pytest
 import torch
 import transformers
 
-from cogexp.compute.device import choose_hardware
-from cogexp.config.optimizer import OptimizerConfig
-from cogexp.errors import ConfigError, TrainingError
+from cogexp.core.config.training import OptimizerConfig
+from cogexp.core.errors import ConfigError, TrainingError
+from cogexp.models.compute.device import choose_hardware
 from cogexp.training.batches import ShuffledBatches
-from cogexp.training.optimizer import build_optimizer, build_schedule
+from cogexp.training.learner import build_optimizer, build_schedule
 from tests.training.helpers import (
     AtStep,
     make_loop,

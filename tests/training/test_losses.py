@@ -4,15 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from cogexp.compute.device import Hardware
-from cogexp.config.trainer import TrainerConfig
+from cogexp.core.config.training import TrainerConfig
+from cogexp.core.store import Store
 from cogexp.data.examples import Example
-from cogexp.store import Store
+from cogexp.models.compute.device import Hardware
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.log_probs import with_reference, with_top_tokens
-from cogexp.training.losses import count_trained
-from cogexp.training.losses.distill import distill
-from cogexp.training.losses.dpo import dpo
+from cogexp.training.losses import count_trained, distill, dpo
 from cogexp.training.objective import Objective
 from tests.tiny import tiny_tokenizer
 from tests.training.helpers import CPU, VOCABULARY, random_examples, random_model

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, ClassVar
 
-from cogexp.config.scoring import ScoringConfig
-from cogexp.errors import ConfigError, suggest
+from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.errors import ConfigError, suggest
+from cogexp.core.store import Store
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.task import Task, plain
 from cogexp.evaluate.tool_calls.calls import CallFormat
-from cogexp.store import Store
 
 
 @dataclass(frozen=True)

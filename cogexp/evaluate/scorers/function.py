@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from cogexp.errors import ConfigError, ScorerError, first_line
+from cogexp.core.errors import ConfigError, ScorerError, first_line
 from cogexp.evaluate.scorers import Attempt, Mark, Scorer
 
 

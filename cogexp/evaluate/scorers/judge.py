@@ -12,14 +12,14 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
-from cogexp import console
-from cogexp.errors import ConfigError, first_line
+from cogexp.core import console
+from cogexp.core.errors import ConfigError, first_line
+from cogexp.core.files import read_json, write_json
+from cogexp.core.store import content_hash, fingerprint
 from cogexp.evaluate.replying import Replying, reply_to_all
 from cogexp.evaluate.scorers import Attempt, Mark, Scorer
 from cogexp.evaluate.task import plain
-from cogexp.files import read_json, write_json
-from cogexp.llama.header import read_shards
-from cogexp.store import content_hash, fingerprint
+from cogexp.runtime.llama.header import read_shards
 
 VERSION = 1
 KEY_VARIABLE = "COGEXP_JUDGE_API_KEY"

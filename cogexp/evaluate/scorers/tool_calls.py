@@ -1,8 +1,8 @@
 """Function calling: the right calls in the format that was asked for, or rightly none."""
 
+from cogexp.core.results import NO_CALL, TOOL_STEPS
 from cogexp.evaluate.scorers import Attempt, Mark, Scorer
 from cogexp.evaluate.tool_calls.verdicts import Verdict, judge
-from cogexp.results import NO_CALL, TOOL_STEPS
 
 
 class ToolCalls(Scorer):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cogexp.errors import DataError, first_line
+from cogexp.core.errors import DataError, first_line
 from cogexp.evaluate.cases import Case, Expected, schemas_of
 from cogexp.evaluate.tool_calls.calls import Call, show
 

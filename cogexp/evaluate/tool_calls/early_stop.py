@@ -7,8 +7,8 @@ Nothing here changes a strict verdict on a call that is due.
 import re
 from dataclasses import dataclass
 
-from cogexp.chat.thinking import OPENINGS
 from cogexp.evaluate.tool_calls.calls import ARGUMENT_KEYS, NAME_KEYS, find_calls
+from cogexp.runtime.chat.renderer import OPENINGS
 
 PATIENCE = 24  # tokens of text before any JSON
 _FIRST_PAIR = re.compile(r'\{\s*"([^"]*)"\s*:\s*(?:"([^"]*)")?')

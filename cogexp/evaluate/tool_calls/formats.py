@@ -1,13 +1,21 @@
-"""Finding out which format of call is asked for, from an expected answer or from a template."""
+"""The format of call that an answer or a template asks for, and a grammar that holds to it."""
 
 import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from cogexp.chat.probe import ANSWER, ARGUMENTS, ASKED, NAMES, calling, say, tool
-from cogexp.evaluate.tool_calls.calls import ARGUMENT_KEYS, NAME_KEYS, Call, CallFormat, json_values
-from cogexp.evaluate.tool_calls.dialects import DIALECTS
+from cogexp.evaluate.grammar import Rules, constant, key_rule, literal
+from cogexp.evaluate.tool_calls.calls import (
+    ARGUMENT_KEYS,
+    DIALECTS,
+    NAME_KEYS,
+    Call,
+    CallFormat,
+    Schemas,
+    json_values,
+)
+from cogexp.runtime.chat.probe import ANSWER, ARGUMENTS, ASKED, NAMES, calling, say, tool
 
 Message = dict[str, Any]
 # Takes messages, tools, and whether to add the generation prompt.
@@ -75,3 +83,25 @@ def _around(before: str, after: str, name_key: str, arguments_key: str) -> CallF
     padding = before[len(before.rstrip()) :] if opening else ""
     closing = after.strip() if opening else ""
     return CallFormat(name_key, arguments_key, opening, closing, listed, padding)
+
+
+def call_grammar(schemas: Schemas, form: CallFormat, optional: bool, several: bool) -> str:
+    """`optional` allows plain text instead of a call, and `several` more calls than one."""
+    rules = Rules()
+    choices = [
+        f"{literal('{')} {key_rule(form.name_key)} {constant(name)} comma "
+        f"{key_rule(form.arguments_key)} {rules.of({'type': 'object', **schema})} {literal('}')}"
+        for name, schema in schemas.items()
+    ]
+    body = rules.add(" | ".join(choices))
+    if form.listed:
+        body = rules.add(f'"[" {body} {f"(comma {body})*" if several else ""} "]"')
+    opening = literal(form.opening + form.padding)
+    closing = literal(form.padding + form.closing if form.closing else "")
+    block = rules.add(f"{opening} {body} {closing}")
+    root = f'{block} ("\\n" {block})*' if several and not form.listed else block
+    if optional:
+        # Text must not hold what starts a call, or it would let a malformed call through.
+        banned = "".join(f"\\U{ord(mark):08x}" for mark in "{" + (form.opening[:1] or "["))
+        root = f"{root} | [^{banned}]+"
+    return rules.grammar(root)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cogexp.chat.thinking import is_still_thinking
+from cogexp.core.results import NO_CALL
 from cogexp.evaluate.cases import Case, Expected
 from cogexp.evaluate.tool_calls.calls import (
     Call,
@@ -15,7 +15,7 @@ from cogexp.evaluate.tool_calls.calls import (
     show,
     without_thoughts,
 )
-from cogexp.results import NO_CALL
+from cogexp.runtime.chat.renderer import is_still_thinking
 
 
 @dataclass(frozen=True)

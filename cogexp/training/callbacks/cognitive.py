@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from cogexp import console
-from cogexp.errors import ConfigError
+from cogexp.core import console
+from cogexp.core.errors import ConfigError
 from cogexp.models.parts import cognitive_state
 from cogexp.training.loop import Callback, Loop, Metrics
 

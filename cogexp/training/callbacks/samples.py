@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from cogexp.chat.renderer import encode, render_prompt
-from cogexp.config.callbacks import SamplesConfig
-from cogexp.files import write_text
-from cogexp.loggers import Logger
+from cogexp.core.config.training import SamplesConfig
+from cogexp.core.files import write_text
+from cogexp.core.loggers import Logger
 from cogexp.models.parts import undisturbed
+from cogexp.runtime.chat.renderer import encode, render_prompt
 from cogexp.training import processes
 from cogexp.training.loop import Callback, Loop, Metrics
 from cogexp.training.objective import logits_of

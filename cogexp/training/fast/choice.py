@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cogexp import console
-from cogexp.compute.device import Hardware
+from cogexp.core import console
+from cogexp.core.errors import first_line
 from cogexp.data.examples import Example
-from cogexp.errors import first_line
+from cogexp.models.compute.device import Hardware
 from cogexp.models.families import family_of
 from cogexp.models.parts import is_stateful, trainable, without_adapter
 from cogexp.training.fast.objective import PackedObjective

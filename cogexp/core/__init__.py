@@ -1,0 +1,1 @@
+"""What every other package stands on: errors, files, the store, results and the config."""

@@ -1,0 +1,109 @@
+"""The whole config, and the way from Hydra's plain values to it."""
+
+from dataclasses import dataclass, field, fields, is_dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.publishing import HubConfig, LoggerConfig
+from cogexp.core.config.rules import Section, number
+from cogexp.core.config.shipping import PickConfig, QuantizingConfig, ScoringConfig, ShrinkConfig
+from cogexp.core.config.targets import refuse_unknown
+from cogexp.core.config.training import (
+    CallbacksConfig,
+    ModelConfig,
+    ObjectiveConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+    TrainerConfig,
+)
+from cogexp.core.errors import ConfigError, first_line
+
+# A group with a field of this name gathers there the keys that it does not declare.
+_OPEN = "arguments"
+
+T = TypeVar("T")
+
+
+@dataclass
+class GgufEvalConfig(QuantizingConfig, ScoringConfig):
+    prefix: ClassVar[str] = "gguf_eval."
+
+    enabled: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (
+            self.text
+            and self.calibration
+            and Path(self.text).resolve() == Path(self.calibration).resolve()
+        ):
+            raise ConfigError(
+                "gguf_eval.text is also gguf_eval.calibration, which would flatter its score. "
+                "Calibrate on another text."
+            )
+
+
+@dataclass(kw_only=True)
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig = field(default_factory=DataConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
+    shrink: ShrinkConfig = field(default_factory=ShrinkConfig)
+    gguf_eval: GgufEvalConfig = field(default_factory=GgufEvalConfig)
+    pick: PickConfig = field(default_factory=PickConfig)
+    logger: LoggerConfig = field(default_factory=LoggerConfig)
+    hub: HubConfig = field(default_factory=HubConfig)
+    seed: int = number(0, at_least=0, below=2**32)
+    store: str = "outputs/store"
+    fresh: bool = False
+
+
+def defaults(schema: Any = Config) -> dict[str, Any]:
+    """Every key with its default, as plain values. The files in conf/ are laid over these."""
+    values: dict[str, Any] = {}
+    for item in fields(schema):
+        if is_dataclass(item.type):
+            values[item.name] = defaults(item.type)
+        elif item.name != _OPEN:
+            made = item.default_factory
+            values[item.name] = made() if callable(made) else item.default
+    return values
+
+
+def parse(values: Any, schema: type[T], key: str = "") -> T:
+    """Check plain values against a dataclass schema, and build it."""
+    if not isinstance(values, dict):
+        raise ConfigError(f"{key} is a group of keys, and cannot be set to {values!r}.")
+    types = {item.name: item.type for item in fields(schema)}  # type: ignore[arg-type]
+    declared = types.keys() - {_OPEN}
+    built = {
+        name: _typed(value, types[name], f"{key}.{name}" if key else name)
+        for name, value in values.items()
+        if name in declared
+    }
+    others = {name: value for name, value in values.items() if name not in declared}
+    if _OPEN in types:
+        built[_OPEN] = others
+    else:
+        refuse_unknown(key, others, declared)
+    return schema(**built)
+
+
+def _typed(value: Any, kind: Any, key: str) -> Any:
+    if is_dataclass(kind):
+        return parse(value, kind, key)  # type: ignore[arg-type]
+    holder: Any = dataclass(type("Holder", (), {"__annotations__": {"value": kind}}))
+    try:
+        checked = OmegaConf.structured(holder)
+        checked.value = value
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{key}={value} has the wrong type: {first_line(error)}.") from error
+    return OmegaConf.to_container(checked)["value"]  # type: ignore[index,call-overload]

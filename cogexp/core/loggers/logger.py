@@ -1,0 +1,137 @@
+"""The one interface that cogexp logs through, and what a tracking service must do for it."""
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from cogexp.core import console
+from cogexp.core.errors import first_line
+from cogexp.core.results import finite
+
+# After a failure, metrics rest for this multiple of the time that the failure took. So a server
+# that hangs can slow training by a twentieth at most.
+_REST_FACTOR = 20
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    folder: Path
+    config: Mapping[str, Any]
+    name: str | None
+    group: str | None
+    job_type: str
+
+
+class Backend(Protocol):
+    """Any method may raise: `Logger` keeps that from the run."""
+
+    def metrics(self, values: Mapping[str, Any], step: int) -> None: ...
+
+    def summary(self, values: Mapping[str, Any]) -> None: ...
+
+    def table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None: ...
+
+    def html(self, name: str, html: str, step: int | None) -> None: ...
+
+    def image(self, name: str, png: bytes) -> None: ...
+
+    def upload(self, kind: str, name: str, path: Path) -> None: ...
+
+    def finish(self, failed: bool) -> None: ...
+
+    def whereabouts(self) -> str | None:
+        """A line that tells the user where to see the finished run."""
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as they are typed on the command line: {"optimizer.lr": 1e-4}."""
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        if isinstance(value, Mapping):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+class Logger:
+    """Passes values on to a tracking service, whose failures it turns into one warning.
+
+    `Logger()` logs nowhere.
+    """
+
+    def __init__(
+        self, backend: Backend | None = None, service: str = "", uploads: Collection[str] = ()
+    ) -> None:
+        self._backend = backend
+        self._service = service
+        self._uploads = uploads
+        self._failed = False
+        self._warned = False
+        self._rest_until = 0.0
+
+    @property
+    def active(self) -> bool:
+        """Whether anything listens. If not, a caller can spare itself costly preparation."""
+        return self._backend is not None
+
+    def metrics(self, values: Mapping[str, Any], step: int) -> None:
+        """Points of curves. Steps may repeat, and come in any order."""
+        points = {key: value for key, value in values.items() if value is not None}
+        points.pop("step", None)
+        if points and time.monotonic() >= self._rest_until:
+            self._send(lambda backend: backend.metrics(points, step))
+
+    def summary(self, values: Mapping[str, Any]) -> None:
+        """Figures that describe the whole run. Those that were not measured are left out."""
+        known = {key: value for key, value in finite(dict(values)).items() if value is not None}
+        self._send(lambda backend: backend.summary(known))
+
+    def table(self, name: str, columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+        self._send(lambda backend: backend.table(name, columns, finite(list(rows))))
+
+    def html(self, name: str, html: str, step: int | None = None) -> None:
+        """`html` is shown as it is, so the caller escapes any text in it."""
+        self._send(lambda backend: backend.html(name, html, step))
+
+    def image(self, name: str, png: bytes) -> None:
+        self._send(lambda backend: backend.image(name, png))
+
+    def upload(self, kind: Literal["checkpoint", "gguf"], name: str, path: Path) -> None:
+        """Keep a file or folder with the run, if the config asks for this kind."""
+        if kind in self._uploads:
+            self._send(lambda backend: backend.upload(kind, name, path))
+
+    def mark_failed(self) -> None:
+        self._failed = True
+
+    def finish(self, announce: bool = True) -> None:
+        def close(backend: Backend) -> None:
+            backend.finish(self._failed)
+            if announce and (line := backend.whereabouts()):
+                console.say(line)
+
+        self._send(close)
+        self._backend = None
+
+    def _send(self, call: Callable[[Backend], None]) -> None:
+        if self._backend is None:
+            return
+        started = time.monotonic()
+        try:
+            call(self._backend)
+        except Exception as error:  # clients raise many kinds, and none is worth a training run
+            now = time.monotonic()
+            self._rest_until = now + _REST_FACTOR * (now - started)
+            if not self._warned:
+                warn_of_outage(self._service, error)
+            self._warned = True
+
+
+def warn_of_outage(service: str, error: Exception) -> None:
+    console.warn(
+        f"{service} failed, so its record of this run may be incomplete. The run goes on, and "
+        f"its folder holds every figure. Cause: {first_line(error)[:400]}"
+    )

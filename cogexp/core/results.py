@@ -1,0 +1,341 @@
+"""What a run stores about its outcome: result.json, examples.jsonl and metrics.jsonl.
+
+Later releases must read these, so fields are only ever added, each with a default.
+A figure that was not measured is None. An interval is [low, high] at 95%.
+"""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from cogexp.core.errors import CogexpError, first_line
+from cogexp.core.files import read_json, write_json, write_text
+
+SCHEMA = 1
+RESULT_FILE = "result.json"
+EXAMPLES_FILE = "examples.jsonl"
+METRICS_FILE = "metrics.jsonl"
+CARD_FILE, CARD_MARK = "README.md", "with cogexp."
+UNTRAINED = "untrained"
+# Where a call is due. A reply that fails a step fails those after it.
+TOOL_STEPS = ("valid_json", "known_tool", "valid_schema", "right_tool", "right_arguments")
+NO_CALL = "rightly_no_call"
+_TOOL_SHARES = ("tool_accuracy", "tool_accuracy_lenient", "tool_accuracy_grammar")
+
+T = TypeVar("T")
+
+
+@dataclass
+class TrainResult:
+    steps: int = 0
+    examples: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    tokens_per_s: float | None = None
+    peak_memory_gb: float | None = None
+    parameters: int | None = None
+    loss: float | None = None
+    eval_loss_before: float | None = None
+    eval_loss: float | None = None
+    reused: bool = False
+    resumed_from_step: int | None = None
+    key: str | None = None  # runs that share it share one trained model
+
+
+@dataclass
+class Score:
+    """A metric's mean over `n` replies."""
+
+    value: float
+    low: float
+    high: float
+    n: int
+
+
+@dataclass
+class FieldScore:
+    """One key of JSON answers."""
+
+    accuracy: Score  # among the rows where the answer or the reply has it
+    recall: dict[str, Score] = field(default_factory=dict)  # of a choice: by each value, as JSON
+
+
+@dataclass
+class Quality:
+    """How a model does on one set of examples."""
+
+    eval_loss: float | None = None
+    eval_loss_stderr: float | None = None
+    tool_accuracy: float | None = None
+    tool_accuracy_interval: list[float] | None = None
+    scores: dict[str, Score] = field(default_factory=dict)  # by the metric's name
+    failures: dict[str, int] = field(default_factory=dict)  # replies that a scorer could not score
+    fields: dict[str, FieldScore] = field(default_factory=dict)  # of JSON answers, by key
+    general: "Quality | None" = None  # on gguf_eval.general
+
+
+@dataclass
+class Share:
+    """The part of `count` cases that passed."""
+
+    share: float
+    interval: list[float]
+    count: int
+
+
+@dataclass
+class TextScore:
+    """Scores on a text, by llama-perplexity's method."""
+
+    tokens: int = 0
+    perplexity: float | None = None
+    perplexity_stderr: float | None = None
+    kld: float | None = None
+    kld_stderr: float | None = None
+    top1_agreement: float | None = None
+    top1_agreement_stderr: float | None = None
+
+
+@dataclass
+class QuantResult(Quality):
+    """One GGUF file, and its scores on the held-out examples."""
+
+    level: str = ""
+    method: str | None = None  # None for the reference, and for files made elsewhere
+    shape: str | None = None  # of a shrunk model: layers x hidden width x MLP width
+    path: str = ""
+    bytes: int = 0
+    bits_per_weight: float | None = None
+    fallback_tensors: int | None = None
+    examples: int | None = None
+    perplexity: float | None = None
+    perplexity_stderr: float | None = None
+    kld: float | None = None
+    kld_stderr: float | None = None
+    top1_agreement: float | None = None
+    top1_agreement_stderr: float | None = None
+    imatrix_kld: float | None = None  # for a tuned file: that of the same level with an imatrix
+    tokens_per_s: float | None = None  # while generating one reply
+    prompt_tokens_per_s: float | None = None
+    replies_per_s: float | None = None  # one at a time; measured in a search
+    threads: int | None = None  # with which the speeds were measured
+    memory_gb: float | None = None
+    valid_json: float | None = None
+    tool_cases: int | None = None
+    tool_accuracy_lenient: float | None = None  # calls in any format count
+    tool_accuracy_lenient_interval: list[float] | None = None
+    tool_accuracy_grammar: float | None = None  # with decoding held to the tools' schemas
+    tool_accuracy_grammar_interval: list[float] | None = None
+    tool_steps: dict[str, Share] = field(default_factory=dict)
+    text: TextScore | None = None  # on gguf_eval.text
+    error: str | None = None  # why `cogexp evaluate` could not score the file
+    test: Quality | None = None  # on data.test_path
+    findings: list[dict[str, Any]] = field(default_factory=list)  # the doctor's, on a collapse
+
+    @property
+    def lost_to_imatrix(self) -> bool:
+        return self.kld is not None and self.imatrix_kld is not None and self.kld > self.imatrix_kld
+
+    def fill_tool_fields(self) -> None:
+        """The fields that tool calls had before there were other scorers."""
+        for name, score in self.scores.items():
+            if name in _TOOL_SHARES:
+                setattr(self, name, score.value)
+                setattr(self, f"{name}_interval", [score.low, score.high])
+            elif name in (*TOOL_STEPS, NO_CALL):
+                self.tool_steps[name] = Share(score.value, [score.low, score.high], score.n)
+        if "tool_accuracy" in self.scores:
+            self.tool_cases = self.scores["tool_accuracy"].n
+        if "valid_json" in self.tool_steps:
+            self.valid_json = self.tool_steps["valid_json"].share
+
+    def quality(self) -> Quality:
+        return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})
+
+
+@dataclass
+class ExampleResult:
+    """One held-out example under one file. `id` pairs it with the same example under others."""
+
+    level: str  # a QuantResult's level, or UNTRAINED
+    id: str
+    method: str | None = None
+    shape: str | None = None
+    split: str = "eval"  # or "test", or "general"
+    source: str = ""
+    loss: float | None = None  # mean over `tokens` trained tokens
+    tokens: int = 0
+    prompt: str | None = None  # the last turn before the answer
+    expected: str | None = None
+    reply: str | None = None
+    correct: bool | None = None  # None where no scorer tells right from wrong
+    reason: str | None = None  # why it is not correct
+    call_due: bool | None = None  # False where the right answer is to make no call
+    failed_step: str | None = None  # a key of QuantResult.tool_steps
+    correct_lenient: bool | None = None
+    grammar_reply: str | None = None
+    correct_grammar: bool | None = None
+    kld: float | None = None  # these two are means over `tokens` too
+    top1_agreement: float | None = None
+    ended: bool | None = None  # False where the reply was cut off
+    scores: dict[str, float] = field(default_factory=dict)  # by the metric's name
+    fields: dict[str, bool] = field(default_factory=dict)  # of a JSON answer: which are right
+
+
+@dataclass
+class TaskResult:
+    """How the replies were scored."""
+
+    scorers: list[str] = field(default_factory=list)
+    why: str = ""
+    metric: str | None = None  # the first scorer's first
+    lower_is_better: list[str] = field(default_factory=list)  # among a user's own metrics
+    commonest: str | None = None  # of the training answers
+    baseline: dict[str, Score] = field(default_factory=dict)  # of always giving that one
+    columns: dict[str, str] = field(default_factory=dict)  # role -> column, of what was asked
+
+
+@dataclass
+class Pick:
+    path: str
+    bytes: int
+    metric: str
+    level: str = ""
+    scores: dict[str, Score] = field(default_factory=dict)  # what everything else quotes
+    split: str = "eval"  # the rows of `scores`: "test", or "eval", which also chose the file
+
+
+@dataclass
+class Origin:
+    """For the model card."""
+
+    base: str | None = None  # a hub id
+    license: str | None = None
+    prompt: str | None = None  # one turn in the chat template, with {prompt} for the user's words
+
+
+@dataclass
+class RunResult:
+    status: str = "ok"  # or "failed"
+    error: str | None = None
+    train: TrainResult | None = None
+    eval_data: str | None = None
+    untrained: Quality = field(default_factory=Quality)
+    reference: str | None = None
+    quants: list[QuantResult] = field(default_factory=list)
+    task: TaskResult = field(default_factory=TaskResult)
+    pick: Pick | None = None
+    origin: Origin = field(default_factory=Origin)
+    full: QuantResult | None = None  # before shrinking, where it is not among `quants`
+    warnings: list[str] = field(default_factory=list)  # as the terminal gave them
+    out_of_time: bool = False  # shrink.minutes ended a search, or cut its training
+
+
+_PARTS = {
+    "train": TrainResult,
+    **dict.fromkeys(("untrained", "test", "general"), Quality),
+    "full": QuantResult,
+    "text": TextScore,
+    "task": TaskResult,
+    "pick": Pick,
+    "origin": Origin,
+}
+
+
+def finite(value: Any) -> Any:
+    """`value` with NaN and infinities as None, since JSON has no words for them."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    return value
+
+
+def from_json(cls: type[T], values: dict[str, Any]) -> T:
+    """Build one of the classes above, passing over fields that a later release added."""
+    known = {item.name for item in fields(cls)}  # type: ignore[arg-type]
+    kept = {name: value for name, value in values.items() if name in known}
+    for name, nested in _PARTS.items():
+        if kept.get(name) is not None:
+            kept[name] = from_json(nested, kept[name])
+    if "quants" in kept:
+        kept["quants"] = [from_json(QuantResult, quant) for quant in kept["quants"]]
+    for name, nested in {"tool_steps": Share, "scores": Score, "baseline": Score}.items():
+        if name in kept and cls is not ExampleResult:
+            kept[name] = {key: from_json(nested, x) for key, x in kept[name].items()}
+    built = cls(**kept)
+    if isinstance(built, Quality | ExampleResult) and not built.scores:
+        _scores_from_tool_fields(built)
+    return built
+
+
+def _scores_from_tool_fields(old: Any) -> None:
+    """Release 0.1.0 judged tool calls alone, and had no `scores`."""
+    if isinstance(old, ExampleResult):
+        verdicts = zip(
+            _TOOL_SHARES, (old.correct, old.correct_lenient, old.correct_grammar), strict=True
+        )
+        old.scores = {name: float(right) for name, right in verdicts if right is not None}
+        return
+    for name in _TOOL_SHARES:
+        if (value := getattr(old, name, None)) is not None:
+            low, high = getattr(old, f"{name}_interval") or (value, value)
+            old.scores[name] = Score(value, low, high, getattr(old, "tool_cases", None) or 0)
+    for name, step in getattr(old, "tool_steps", {}).items():
+        old.scores[name] = Score(step.share, step.interval[0], step.interval[1], step.count)
+
+
+def write_result(run: Path, result: RunResult) -> None:
+    write_json(run / RESULT_FILE, {"schema": SCHEMA, **finite(asdict(result))})
+
+
+def read_result(run: Path) -> RunResult:
+    path = run / RESULT_FILE
+    try:
+        values = read_json(path)
+        if values["schema"] > SCHEMA:
+            raise CogexpError(f"{path} is from a newer cogexp. Upgrade cogexp to read it.")
+        return from_json(RunResult, values)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CogexpError(f"{path} is not a cogexp result: {first_line(error)}") from error
+
+
+def is_card(path: Path) -> bool:
+    """Whether a README is a run's model card, and not the user's own."""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return text.startswith("---") and "\n- cogexp\n" in text and CARD_MARK in text
+
+
+def write_examples(folder: Path, examples: Iterable[ExampleResult]) -> None:
+    write_text(folder / EXAMPLES_FILE, "".join(json_line(asdict(item)) for item in examples))
+
+
+def read_examples(folder: Path) -> list[ExampleResult]:
+    return [from_json(ExampleResult, line) for line in _read_lines(folder / EXAMPLES_FILE)]
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return _read_lines(folder / METRICS_FILE)
+
+
+def json_line(values: dict[str, Any]) -> str:
+    return json.dumps(finite(values)) + "\n"
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    # What follows the last newline is nothing, or a line that its run is still writing.
+    *lines, _ = path.read_text(encoding="utf-8", errors="replace").split("\n")
+    values = []
+    for number, line in enumerate(lines, 1):
+        try:
+            values.append(json.loads(line))
+        except ValueError as error:
+            raise CogexpError(f"{path}, line {number} is damaged: {error}") from error
+    return values

@@ -1,0 +1,1 @@
+"""From a path to rows: one reader for each kind of file."""

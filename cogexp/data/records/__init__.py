@@ -1,0 +1,1 @@
+"""From rows to records: plain text, or chats in OpenAI's shape."""

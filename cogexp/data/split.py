@@ -1,0 +1,80 @@
+"""Holding out a seeded share of the records, with no copy of them left in training."""
+
+import hashlib
+import re
+from collections import Counter
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from cogexp.data.examples import are_labels
+from cogexp.data.records.stage import Records
+
+_ROWS_TO_SPARE_ONE = 5
+_MOST_ALIKE = 8  # more rows than this with one rarest word share a topic, not a phrasing
+
+
+def choose_held_out(
+    records: Records, fraction: float, seed: int, by_wording: bool = False
+) -> NDArray[np.bool_]:
+    """Which records to hold out. It goes by their content, so a few new rows move few others."""
+    wanted = max(1, round(len(records) * fraction)) if fraction else 0
+    # Rows that ask the same go together. Where all of them do, only equal rows can.
+    for groups in (_wordings(records) if by_wording else records.prompts, records.digests):
+        _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+        order = np.argsort(_lots(groups[_stretch_starts(records, wanted)], seed), kind="stable")
+        order = order[sizes[group_of[order]] <= max(wanted, len(records) // 2)]
+        chosen = np.isin(group_of, group_of[order[:wanted]])
+        if chosen.any() and not chosen.all():
+            return _covering(chosen, records.answers, group_of, order)
+    return np.zeros(len(records), bool)
+
+
+def _wordings(records: Records) -> NDArray[np.uint64]:
+    """The same for rows whose questions have the same rarest word, which is then new when asked."""
+    questions = (
+        " ".join(x["content"] for x in record.get("messages", ()) if x["role"] == "user")
+        for record, _ in records.stream()
+    )
+    worded = [sorted(set(re.findall(r"[^\W\d]+", text.lower()))) for text in questions]
+    counts = Counter(word for words in worded for word in words)
+    rarest = [min(words, key=counts.__getitem__, default="") for words in worded]
+    alike, digests = Counter(rarest), records.prompts.copy()
+    for at, word in enumerate(rarest):
+        if word and alike[word] <= _MOST_ALIKE:
+            digests[at] = xxhash.xxh64_intdigest(word.encode())
+    return digests
+
+
+def _covering(
+    chosen: NDArray[np.bool_],
+    answers: NDArray[np.uint64],
+    group_of: NDArray[np.intp],
+    order: NDArray[np.intp],
+) -> NDArray[np.bool_]:
+    """Every label stays in training, and one with rows to spare is among those held out."""
+    if not are_labels(answers):
+        return chosen
+    labels, firsts = np.unique(answers[order], return_index=True)
+    counts = dict(zip(*np.unique(answers, return_counts=True), strict=True))
+    spare = np.array([counts[label] >= _ROWS_TO_SPARE_ONE for label in labels], bool)
+    absent = order[firsts[spare & ~np.isin(labels, answers[chosen])]]
+    chosen = chosen | np.isin(group_of, group_of[absent])
+    lost = ~np.isin(answers, answers[~chosen])
+    covered = chosen & ~np.isin(group_of, group_of[lost])
+    return covered if covered.any() else chosen
+
+
+def _stretch_starts(records: Records, wanted: int) -> NDArray[np.intp]:
+    """Running text is held out in a few long stretches, so that both parts still read on."""
+    length = max(1, wanted // 4)
+    positions = np.arange(len(records))
+    document_starts = np.maximum.accumulate(np.where(records.continues, 0, positions))
+    return positions - (positions - document_starts) % length
+
+
+def _lots(digests: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """A random number for each digest. Those are random already, and the seed reorders them."""
+    factor = int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8]) | 1
+    return digests * np.uint64(factor)

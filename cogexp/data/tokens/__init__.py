@@ -1,0 +1,1 @@
+"""From records to rows of tokens, with marks on those that are trained."""

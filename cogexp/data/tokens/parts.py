@@ -1,0 +1,121 @@
+"""The parts of the data under one tokenizer, whose template is made to suit them all."""
+
+from collections.abc import Mapping
+from copy import copy
+from typing import Any
+
+from cogexp.core import console
+from cogexp.core.config.data import DataConfig
+from cogexp.core.errors import DataError
+from cogexp.core.store import Store
+from cogexp.data.examples import TRAINING, Split
+from cogexp.data.records.reading import warn_of
+from cogexp.data.records.shapes import system_of
+from cogexp.data.records.stage import Records
+from cogexp.data.tokens.stage import TokenCounts, tokenize
+from cogexp.runtime.chat.amend import amend_template
+
+_SHORTEN = "Shorten the rows, as by listing fewer tools, or choose a model with a longer context."
+
+
+def tokenize_parts(
+    parts: Mapping[str, Records],
+    cfg: DataConfig,
+    tokenizer: Any,
+    store: Store,
+    context: int | None = None,
+    pairs: bool = False,
+) -> tuple[Any, dict[str, Split]]:
+    """Also a copy of the tokenizer, whose template is replaced where it would lose some data."""
+    tokenizer = copy(tokenizer)
+    if not all(records.counts.is_text for records in parts.values()):
+        features = {name for records in parts.values() for name in records.counts.features}
+        system = cfg.system
+        if not system and TRAINING in parts and (system := _shared_system(parts[TRAINING])):
+            console.say("All training rows have one system prompt: it becomes the model's default.")
+        for change in amend_template(
+            tokenizer, {*features, "training"}, cfg.template_kwargs, system
+        ):
+            console.say(change)
+    splits, counts = {}, {}
+    for name, records in parts.items():
+        splits[name], counts[name] = tokenize(records, name, cfg, tokenizer, store, pairs)
+        if context and counts[name].shortest_prompt >= context:
+            raise DataError(
+                f"{records.name}: the shortest {name} prompt has {counts[name].shortest_prompt:,} "
+                f"tokens, and the model takes at most {context:,}. {_SHORTEN}"
+            )
+    for name, records in parts.items():
+        if not counts[name].examples:
+            raise _nothing_left(records, name, counts, cfg, context)
+    _say_tokens(parts, counts, cfg, context)
+    return tokenizer, splits
+
+
+def _shared_system(records: Records) -> str | None:
+    """The system prompt that opens every row. A model that never met another fails without it."""
+    prompts = (system_of(x["messages"]) if "messages" in x else "" for x, _ in records.stream())
+    first = next(prompts, "")
+    return first if first and all(prompt == first for prompt in prompts) else None
+
+
+def _nothing_left(
+    records: Records,
+    part: str,
+    every: Mapping[str, TokenCounts],
+    cfg: DataConfig,
+    context: int | None,
+) -> DataError:
+    counts = every[part]
+    if counts.needed_length:
+        return DataError(
+            f"{records.name}: in every {part} row, the prompt alone fills data.max_length="
+            f"{cfg.max_length}, so no answer is left. {_longer(every, cfg, context)}"
+        )
+    if counts.tied.count:
+        return DataError(f"{records.name}: in every {part} row, the two answers are the same.")
+    if counts.refused.count:
+        return DataError(f"{records.name}: every {part} row is bad. {counts.refused.first}.")
+    return DataError(f"{records.name}: the {part} text is too short to predict anything from.")
+
+
+def _longer(counts: Mapping[str, TokenCounts], cfg: DataConfig, context: int | None) -> str:
+    """Advice that holds for every part at once, and that the model can follow."""
+    needed = max(each.needed_length for each in counts.values())
+    if not context or needed <= context:
+        roomy = -(-needed // 128) * 128
+        return f"Pass data.max_length={min(roomy, context or roomy)} to hold the longest."
+    most = f" Pass data.max_length={context} to keep all that fits." * (cfg.max_length < context)
+    return f"The longest has {needed:,} tokens, and the model takes {context:,}.{most} {_SHORTEN}"
+
+
+def _say_tokens(
+    parts: Mapping[str, Records],
+    counts: Mapping[str, TokenCounts],
+    cfg: DataConfig,
+    context: int | None,
+) -> None:
+    rows = [
+        [
+            f"  {name}",
+            *(f"{number:,}" for number in (len(parts[name]), each.examples, each.tokens)),
+            f"{each.trained / each.tokens:.0%}",
+            *(f"{number:,}" for number in (each.max_tokens, each.truncated.count)),
+            f"{each.dropped.count:,}",
+        ]
+        for name, each in counts.items()
+    ]
+    header = ["", "rows", "examples", "tokens", "trained", "longest", "truncated", "dropped"]
+    console.say(console.table(header, rows))
+    for name, each in counts.items():
+        warn_of(each.tied, name, "left out, as the chosen and the rejected answer are the same")
+        warn_of(each.refused, name, "skipped as bad")
+        warn_of(each.incomplete, name, "with text or thinking that the chat template leaves out")
+        warn_of(each.special, name, "with a special token's text, which is read as that token")
+    if any(each.needed_length for each in counts.values()):
+        worst = max(counts.values(), key=lambda each: each.needed_length)
+        console.warn(
+            f"At data.max_length={cfg.max_length}, long rows are truncated, or dropped if no "
+            f"answer token is left (first: {worst.dropped.first or worst.truncated.first}). "
+            + _longer(counts, cfg, context)
+        )

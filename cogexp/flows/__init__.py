@@ -1,0 +1,1 @@
+"""The ways from a config to a run folder. They alone see the whole config."""

@@ -1,0 +1,163 @@
+"""A run's held-out, test and general rows, on which its files are scored."""
+
+import json
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.rules import check_choice
+from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.errors import ConfigError, DataError, ScorerError
+from cogexp.core.metrics import GRAMMAR, PER_TOKEN, PREFERENCE
+from cogexp.core.results import ExampleResult, QuantResult, TaskResult
+from cogexp.core.store import Store, fingerprint
+from cogexp.data.examples import Data
+from cogexp.data.prepare import prepare_file
+from cogexp.evaluate.cases import Case
+from cogexp.evaluate.marking import baseline
+from cogexp.evaluate.measure import TEXT_CONTEXT, time_replies
+from cogexp.evaluate.score import Outcome, Paper, score
+from cogexp.evaluate.scorers import load_scorers
+from cogexp.evaluate.task import task_of
+from cogexp.evaluate.text import check_text, chunks
+from cogexp.evaluate.tool_calls.suites import load_suite
+from cogexp.evaluate.workload import MOST_EXAMPLES
+from cogexp.runtime.chat.renderer import added_bos
+from cogexp.runtime.llama.files import GgufFile
+from cogexp.runtime.llama.jobs import Runtime
+
+_GENERAL_EXAMPLES = 64
+
+
+def check_scoring(cfg: ScoringConfig) -> None:
+    """Find before training what would stop the scoring after it."""
+    if cfg.mcp and not cfg.tools:
+        raise ConfigError("gguf_eval.mcp only lists tools. Name the cases in gguf_eval.tools.")
+    if cfg.text:
+        check_text(Path(cfg.text).expanduser())
+    if cfg.tools:
+        load_suite(cfg.tools, cfg.mcp, cfg.max_examples or MOST_EXAMPLES).warn_of_unlisted_tools(
+            "gguf_eval.mcp"
+        )
+
+
+def check_text_length(cfg: ScoringConfig, tokenizer: Any, context: int | None) -> None:
+    length = min(TEXT_CONTEXT, context or TEXT_CONTEXT)
+    tokenize = partial(tokenizer.encode, add_special_tokens=False)
+    path = Path(str(cfg.text)).expanduser()
+    if next(chunks(path, tokenize, length, added_bos(tokenizer)), None) is None:
+        raise DataError(
+            f"gguf_eval.text={cfg.text} is shorter than one chunk of {length} tokens. "
+            "Give a longer text."
+        )
+
+
+class Examiner:
+    """Scores a run's files on its held-out, test and general data. Make it before training."""
+
+    def __init__(
+        self, data: Data, tokenizer: Any, data_cfg: DataConfig, cfg: ScoringConfig, store: Store
+    ) -> None:
+        self.cfg, self._store = cfg, store
+        self.task = task_of(data.train)
+        self.scorers = load_scorers(self.task, cfg, store)
+        self.summary = TaskResult(
+            self.task.scorers(cfg), self.task.why, commonest=self.task.commonest
+        )
+        self.scorer_error: ScorerError | None = None
+        alone = replace(cfg, text=None, tools=None, mcp=None)
+        self._papers = {"eval": Paper(data.eval, tokenizer, cfg, self.task, self.scorers, store)}
+        if data.test is not None:
+            self._papers["test"] = replace(self._papers["eval"], split=data.test, cfg=alone)
+        if cfg.general:
+            unrelated = replace(data_cfg, system=None, tools=None, columns={})
+            own, split = prepare_file(cfg.general, unrelated, tokenizer, store, part="general")
+            auto = replace(
+                alone,
+                scorers="auto",
+                judge=None,
+                grammar=False,
+                max_examples=min(cfg.max_examples or _GENERAL_EXAMPLES, _GENERAL_EXAMPLES),
+            )
+            task = task_of(split)
+            self._papers["general"] = Paper(
+                split, own, auto, task, load_scorers(task, auto, store), store
+            )
+
+    @property
+    def key(self) -> str:
+        """Runs that share this key were asked the same questions, so their scores can be ranked."""
+        paper = self._papers["eval"]
+        suite = _identity(paper.suite) if paper.suite else None
+        return fingerprint([paper.split.records_key, paper.sample, suite])
+
+    @property
+    def grammar(self) -> str | None:
+        """The one that held every reply, once a file has been scored."""
+        grammars = {question.grammar for question in self._papers["eval"].questions}
+        return grammars.pop() if len(grammars) == 1 else None
+
+    def check_metric(self, name: str, known: Collection[str] = ()) -> None:
+        """The names of a user's own metrics are `known` only once a file has been scored."""
+        if not known and not all(scorer.metrics for scorer in self.scorers):
+            return
+        free = [metric for scorer in self.scorers for metric in scorer.metrics]
+        free += [PREFERENCE for x in self._papers["eval"].split.examples[:1] if x.rejected]
+        held = [
+            scorer.metrics[0] + GRAMMAR
+            for scorer in self.scorers
+            if scorer.metrics and self.cfg.grammar
+        ]
+        check_choice("pick.metric", name, ["auto", *PER_TOKEN, *free, *held, *known])
+
+    def score(
+        self, file: GgufFile, reference: GgufFile, label: str | None = None, unseen: bool = True
+    ) -> tuple[QuantResult, list[ExampleResult]]:
+        """Score a file, and compare its predictions with those of `reference`, which may be itself.
+
+        `label` names a file that does not ship, where its level would not tell it from another.
+        `unseen` takes in the test and general data.
+        """
+        outcome = self._take("eval", file, reference, label)
+        self._summarize(outcome)
+        others = self.score_unseen(file, reference, label, outcome.result) if unseen else []
+        return outcome.result, outcome.lines + others
+
+    def score_unseen(
+        self, file: GgufFile, reference: GgufFile, label: str | None, result: QuantResult
+    ) -> list[ExampleResult]:
+        lines = []
+        for name in list(self._papers)[1:]:
+            outcome = self._take(name, file, reference, label)
+            setattr(result, name, outcome.result.quality())
+            lines += outcome.lines
+        return lines
+
+    def replies_per_s(self, file: GgufFile) -> float | None:
+        """One at a time, as an app asks. The file must have been scored."""
+        jobs = [job for x in self._papers["eval"].questions if (job := x.job())]
+        runtime = Runtime(self.cfg.threads, gpu_layers=self.cfg.gpu_layers)
+        return time_replies(file.path, runtime, jobs) if jobs else None
+
+    def _take(self, name: str, file: GgufFile, reference: GgufFile, label: str | None) -> Outcome:
+        outcome = score(file, self._papers[name], reference, label)
+        self.scorer_error = self.scorer_error or outcome.scorer_error
+        for line in outcome.lines:
+            line.split = name
+        return outcome
+
+    def _summarize(self, outcome: Outcome) -> None:
+        summary = self.summary
+        summary.metric = summary.metric or next(iter(outcome.result.scores), None)
+        summary.lower_is_better = [x for scorer in self.scorers for x in scorer.lower_is_better]
+        if summary.commonest is not None and not summary.baseline:
+            summary.baseline = baseline(outcome.answered, self.scorers, summary.commonest)
+
+
+def _identity(cases: list[Case]) -> str:
+    """Where the file lies changes no score. The order of a schema's keys changes the prompt."""
+    parts = [asdict(replace(case, source="")) for case in cases]
+    return fingerprint(json.dumps([{k: v for k, v in x.items() if k != "record"} for x in parts]))

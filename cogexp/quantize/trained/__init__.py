@@ -1,1 +1,0 @@
-"""Quantization-aware training (QAT), with the weights held to the grids of the GGUF file."""

@@ -1,0 +1,130 @@
+"""report.html: one file, with no script and nothing to fetch."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from cogexp.core import console
+from cogexp.core.files import write_text
+from cogexp.core.metrics import measured
+from cogexp.report.charts import all_charts
+from cogexp.report.columns import failures, fallback_note, general_changes, seed_table
+from cogexp.report.comparison import Comparison
+from cogexp.report.replies import clip, find_differences, find_replies
+from cogexp.report.terminal import verdict
+from cogexp.select.rows import FILE, Row
+from cogexp.select.settings import short_names, show
+from cogexp.select.verdicts import PICK, SAFEST, WITHIN, Ranking
+
+REPORT_FILE = "report.html"
+# The page shares this many differing replies among its files. examples.csv has them all.
+_MOST_DIFFERENCES, _FEWEST_FOR_A_FILE = 240, 3
+_MOST_REPLIES = 16
+
+
+def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = ()) -> Path:
+    environment = Environment(
+        loader=PackageLoader("cogexp.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: console.printable(value) if type(value) is str else value,
+    )
+    environment.filters.update(
+        show=show, clip=clip, size=console.size, verdict=verdict, failures=failures
+    )
+    rows = comparison.rows
+    differences = [item for ranking, _ in comparison.picks for item in find_differences(ranking)]
+    page = environment.get_template("report.html.jinja").render(
+        comparison=comparison,
+        title=_title(comparison),
+        facts=_facts(comparison),
+        key_names=short_names(comparison.keys),
+        columns=measured([row.scores for row in rows]),
+        # matplotlib escapes the text that it draws.
+        charts=[(data, chart, Markup(chart.svg())) for data, chart in all_charts(comparison)],
+        gaps={row: _gap(ranking, row) for ranking, _ in comparison.picks for row in ranking.files},
+        tones={row: _tone(row) for row in rows},
+        seeds=seed_table(comparison.seeds) if comparison.seeds else None,
+        fallback=fallback_note([row.scores for row in rows]),
+        replies=[found for ranking, _ in comparison.picks if (found := find_replies(ranking))],
+        most_replies=_MOST_REPLIES,
+        differences=differences,
+        most_differences=max(_FEWEST_FOR_A_FILE, _MOST_DIFFERENCES // max(len(differences), 16)),
+        shared_config=_shared_config(comparison),
+        downloads=downloads,
+        forgotten=_forgotten(comparison),
+        made=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+    )
+    write_text(folder / REPORT_FILE, page)
+    return folder / REPORT_FILE
+
+
+def _title(comparison: Comparison) -> str:
+    shared = _shared_config(comparison)
+    model, data = (Path(show(shared.get(key))).name for key in ("model.name", "data.path"))
+    what = "Run" if len(comparison.runs) == 1 else f"{len(comparison.runs)} runs"
+    return what + f" of {model}" * bool(model) + f" on {data}" * bool(data)
+
+
+def _facts(comparison: Comparison) -> list[str]:
+    runs = comparison.runs
+    trainings = {run.model: run.result.train for run in runs if run.result.train}
+    files = sum(row.kind == FILE for row in comparison.rows)
+    facts = []
+    if len(trainings) == 1:
+        [train] = trainings.values()
+        facts += [f"{train.parameters:,} parameters"] if train.parameters else []
+        facts.append(f"{_count(train.steps, 'step')} in {train.seconds:,.0f} s")
+    elif trainings:
+        facts.append(_count(len(trainings), "training"))
+    facts.append(f"{_count(files, 'file')} scored")
+    for status in ("failed", "unfinished"):
+        if count := sum(run.result.status == status for run in runs):
+            facts.append(f"{_count(count, 'job')} {status}")
+    return facts
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _shared_config(comparison: Comparison) -> dict[str, Any]:
+    configs = [run.config for run in comparison.runs if run.config] or [{}]
+    return {
+        key: value
+        for key, value in configs[0].items()
+        # The page gets passed around, and a tracking address may hold a password.
+        if value is not None and not key.startswith("logger.")
+        if all(config.get(key) == value for config in configs)
+    }
+
+
+def _gap(ranking: Ranking, row: Row) -> tuple[str, str] | None:
+    if row.gap is None or row.gap_interval is None:
+        return None
+    scale, digits = (100, 1) if ranking.metric.is_share else (1, 3)
+    gap, low, high = (f"{scale * value:.{digits}f}" for value in (row.gap, *row.gap_interval))
+    return gap, f"{low}–{high}"
+
+
+def _forgotten(comparison: Comparison) -> list[tuple[Row, list[tuple[str, str, str, str]]]]:
+    """For each pick: a figure on gguf_eval.general, before training, after it, and the change."""
+    files = (ranking.pick or ranking.best for ranking, _ in comparison.picks)
+    return [
+        (file, changes)
+        for file in files
+        if file
+        and (changes := general_changes(file.start.scores if file.start else None, file.scores))
+    ]
+
+
+def _tone(row: Row) -> str:
+    if row.verdict in (PICK, SAFEST):
+        return "picked"
+    return "bad" if row.kind == "failed" else "good" if row.verdict == WITHIN else "plain"

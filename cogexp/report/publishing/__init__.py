@@ -1,1 +1,0 @@
-"""What leaves the run folder: dashboards, the model card, and the Hub."""

@@ -1,0 +1,1 @@
+"""llama.cpp, chat templates, and the one way to ask a file. Nothing here needs torch."""

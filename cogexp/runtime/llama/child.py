@@ -1,0 +1,224 @@
+"""Running llama.cpp in a child process, since a failed assertion there aborts the process.
+
+The child is a new interpreter, not a fork and not multiprocessing's: it starts without torch,
+does not import the parent's main module, and may be started by a daemonic worker.
+"""
+
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any, TypeVar
+
+from cogexp.core.errors import CogexpError, LlamaError
+
+ERROR_MARK = "[error] "
+WARNING_MARK = "[warning] "
+_FATAL = re.compile(r"GGML_ASSERT\(.*|what\(\):\s*(.*)|\w+\.(?:c|cpp|cu|h):\d+: (.*)")
+_FUNCTION_NAME = re.compile(r"^[a-z_0-9]+(\(\))?: ")
+_LONGEST_REASON = 300
+
+T = TypeVar("T")
+
+_LOG_BYTES = 1_000_000
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; from cogexp.runtime.llama.child import serve; serve()"
+)
+
+_to_parent: IO[bytes] | None = None
+
+
+class Failure(LlamaError):
+    reason = ""  # llama.cpp's own words, where it had any
+    log = ""
+
+
+class LoadError(Failure):
+    """llama.cpp would not load the file, or would not make a context for it."""
+
+
+class DecodeError(Failure):
+    code = 0  # from llama_decode: -1 for an invalid batch, 1 for a full cache
+
+
+class Crash(Failure):
+    signal: str | None = None  # such as "SIGABRT"; None if the process ended with a status
+
+
+class TimedOut(Failure):
+    """The child process was ended at its time limit."""
+
+
+def first_error(log: str) -> str:
+    """The first error in a log. Those after it only report that their callee failed."""
+    for line in log.splitlines():
+        if line.startswith(ERROR_MARK):
+            return _FUNCTION_NAME.sub("", line.removeprefix(ERROR_MARK)).strip()[:_LONGEST_REASON]
+    return ""
+
+
+def last_words(log: str) -> str:
+    """Why a process died: a failed assertion, an uncaught exception, or else its last error."""
+    for line in reversed(log.splitlines()):
+        if match := _FATAL.search(line):
+            return (match[1] or match[2] or match[0]).strip()[:_LONGEST_REASON]
+        if line.startswith(ERROR_MARK):
+            return first_error(line)
+    return ""
+
+
+def run_in_child(
+    function: Callable[..., T],
+    *args: Any,
+    doing: str = "working",
+    timeout: float | None = None,
+    on_progress: Callable[[Any], object] | None = None,
+    log: list[str] | None = None,
+    **kwargs: Any,
+) -> T:
+    """The result of a module-level function, called in a child process.
+
+    `doing` completes "llama.cpp crashed while ...". `on_progress` gets each value that the child
+    passes to `report`. `log` receives the lines of llama.cpp's log, on failure too.
+    """
+    request = pickle.dumps((function, args, kwargs))
+    expired = threading.Event()
+    with tempfile.TemporaryFile("a+b") as log_file:
+        child = _start(log_file)
+
+        def expire() -> None:
+            expired.set()
+            child.kill()
+
+        timer = threading.Timer(timeout or 0, expire)
+        try:
+            if timeout is not None:
+                timer.start()
+            kind, value = _converse(child, request, on_progress)
+        finally:
+            timer.cancel()
+            _end(child)
+        text = _tail(log_file.fileno())
+    if log is not None:
+        log.extend(text.splitlines())
+    if kind == "result":
+        return value
+    if kind == "died" and expired.is_set():
+        value = TimedOut(f"llama.cpp was stopped after {timeout:g} s while {doing}.")
+    elif kind == "died":
+        value = _crash(child.returncode, text, doing)
+    if isinstance(value, Failure):
+        value.log = text
+    raise value
+
+
+def report(value: Any) -> None:
+    """In the child: pass a value to the parent's `on_progress`."""
+    if _to_parent is not None:
+        _send("progress", value)
+
+
+def log_so_far() -> str:
+    """In the child: the end of what llama.cpp has logged."""
+    return _tail(2) if _to_parent is not None else ""
+
+
+def _start(log_file: IO[bytes]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-c", _START, *map(str, sys.path)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log_file,
+        env={**os.environ, "GGML_NO_BACKTRACE": "1"},  # or an abort would wait for a debugger
+    )
+
+
+def _converse(
+    child: subprocess.Popen[bytes], request: bytes, on_progress: Callable[[Any], object] | None
+) -> tuple[str, Any]:
+    assert child.stdin is not None and child.stdout is not None
+    with suppress(BrokenPipeError):  # it died early, which the read below finds too
+        child.stdin.write(request)
+        child.stdin.flush()
+    while True:
+        try:
+            kind, value = pickle.load(child.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            child.wait()
+            return "died", None
+        if kind != "progress":
+            return kind, value
+        if on_progress is not None:
+            on_progress(value)
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    assert child.stdin is not None and child.stdout is not None
+    child.kill()
+    child.wait()
+    child.stdout.close()
+    with suppress(BrokenPipeError):  # part of the request was never read
+        child.stdin.close()
+
+
+def _crash(status: int, log: str, doing: str) -> Crash:
+    name = {item.value: item.name for item in signal.Signals}.get(-status)
+    reason = last_words(log)
+    if name == "SIGKILL":
+        reason = "the system ended it, most likely for lack of memory"
+    elif name == "SIGILL":
+        reason = "it was compiled for another processor, so install llama-cpp-python anew here"
+    elif name is None and not reason and log.strip():
+        reason = log.strip().splitlines()[-1]
+    how = name or f"exit status {status}"
+    error = Crash(f"llama.cpp crashed ({how}) while {doing}{f': {reason}' if reason else ''}.")
+    error.signal, error.reason = name, reason
+    return error
+
+
+def _tail(descriptor: int) -> str:
+    start = max(0, os.fstat(descriptor).st_size - _LOG_BYTES)
+    return os.pread(descriptor, _LOG_BYTES, start).decode(errors="replace")
+
+
+def serve() -> None:
+    """The child's main function."""
+    import resource
+
+    global _to_parent
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent ends this process
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    _to_parent = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # stray prints join the log
+    try:
+        function, args, kwargs = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        result = function(*args, **kwargs)
+        sys.stdout.flush()
+        _send("result", result)
+    except (CogexpError, OSError) as error:
+        _send("error", error)
+    except MemoryError:
+        _send("error", Crash("llama.cpp's process ran out of memory."))
+    except Exception:
+        _send("error", RuntimeError(f"In llama.cpp's process:\n{traceback.format_exc()}"))
+    os._exit(0)
+
+
+def _exit_with_parent() -> None:
+    """The parent holds our standard input open for as long as it lives."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _send(kind: str, value: Any) -> None:
+    assert _to_parent is not None
+    _to_parent.write(pickle.dumps((kind, value)))
+    _to_parent.flush()

@@ -1,0 +1,1 @@
+"""Intervals, verdicts and the pick, as pure functions of scores."""

@@ -1,0 +1,185 @@
+"""The rows of a comparison: each file once, a row for a job that gave none, and their seeds."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from cogexp.core.metrics import describe
+from cogexp.core.results import UNTRAINED, ExampleResult, QuantResult, RunResult
+from cogexp.core.runs import Run
+from cogexp.select.settings import (
+    FILE_KEYS,
+    SEED,
+    Settings,
+    label,
+    of_training,
+    order,
+    varying_settings,
+)
+
+FILE, TRAINED = "file", "trained"
+
+
+@dataclass(eq=False)
+class Row:
+    run: Run
+    settings: Settings
+    kind: str  # FILE, UNTRAINED, TRAINED for a model without files, or the run's status
+    scores: QuantResult
+    examples: dict[str, ExampleResult] = field(default_factory=dict)  # by id
+    test_examples: dict[str, ExampleResult] = field(default_factory=dict)
+    start: "Row | None" = None  # its run's untrained model
+    # What the ranking finds:
+    data: str | None = None  # a letter, where the runs were scored on different data
+    verdict: str = ""
+    gap: float | None = None  # behind the best file, in accuracy or in loss
+    gap_interval: list[float] | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        result = self.run.result
+        is_first = bool(result.quants) and self.scores.shape == result.quants[0].shape
+        return self.kind == FILE and self.scores.level == result.reference and is_first
+
+    @property
+    def is_trouble(self) -> bool:
+        return self.kind not in (FILE, UNTRAINED, TRAINED)
+
+    @property
+    def level(self) -> str:
+        return level_name(self.scores)
+
+    @property
+    def name(self) -> str:
+        settings = label(self.settings)
+        return f"{self.level} ({settings})" if settings and self.level else self.level or settings
+
+    @property
+    def path(self) -> Path | None:
+        return self.run.folder / self.scores.path if self.scores.path else None
+
+
+def level_name(scores: QuantResult) -> str:
+    """With a shrunk model's shape, and the method unless that is the usual one."""
+    method = None if scores.method == "plain" else scores.method
+    return " ".join(filter(None, [scores.shape, scores.level, method]))
+
+
+def untrained_scores(result: RunResult) -> QuantResult | None:
+    if result.untrained.eval_loss is None and not result.untrained.scores:
+        return None
+    return QuantResult(**vars(result.untrained), level=UNTRAINED)
+
+
+def build_rows(runs: Sequence[Run]) -> list[Row]:
+    """Jobs that share a training repeat its reference and untrained scores. One copy is kept."""
+    rows: dict[Any, Row] = {}
+    for run, settings in zip(runs, varying_settings(runs), strict=True):
+        for identity, row in _rows_of(run, settings):
+            if identity not in rows or _wholeness(row) > _wholeness(rows[identity]):
+                rows[identity] = row
+    exported = {row.run.model for row in rows.values() if row.kind == FILE}
+    kept = [row for row in rows.values() if row.kind != TRAINED or row.run.model not in exported]
+    return sorted(kept, key=_place)
+
+
+def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:
+    result = run.result
+    examples: dict[Any, dict[str, ExampleResult]] = defaultdict(dict)
+    for example in run.examples:
+        examples[example.level, example.method, example.shape, example.split][example.id] = example
+
+    def row(kind: str, scores: QuantResult, values: Settings) -> Row:
+        held_out, test = (
+            examples[scores.level, scores.method, scores.shape, part] for part in ("eval", "test")
+        )
+        return Row(run, values, kind, scores, held_out, test)
+
+    start = None
+    if scores := untrained_scores(result):
+        base = {key: value if _names_base(key) else None for key, value in settings.items()}
+        loss = scores.eval_loss and round(scores.eval_loss, 4)
+        start = row(UNTRAINED, scores, base)
+        yield (result.eval_data, repr(base), loss), start
+    trained = {key: None if key.startswith(FILE_KEYS) else value for key, value in settings.items()}
+    for quant in result.quants:
+        values = trained if quant.level == result.reference else settings
+        made_by = [repr(value) for key, value in values.items() if key.startswith(FILE_KEYS)]
+        identity = (run.model, result.eval_data, quant.level, quant.method, quant.shape, *made_by)
+        yield identity, replace(row(FILE, quant, values), start=start)
+    if result.status != "ok":
+        yield run.folder, row(result.status, _not_made(run), settings)
+    elif not result.quants:
+        scores = QuantResult(eval_loss=result.train.eval_loss if result.train else None)
+        yield run.model, row(TRAINED, scores, trained)
+
+
+def _names_base(key: str) -> bool:
+    return key in ("model", "model.name", "model.revision", "model._target_")
+
+
+def _not_made(run: Run) -> QuantResult:
+    asked = run.config.get("gguf_eval.quant") or []
+    made = {quant.level for quant in run.result.quants}
+    levels = [str(level).upper() for level in (asked if isinstance(asked, list) else [asked])]
+    missing = ",".join(level for level in levels if level not in made)
+    return QuantResult(
+        level=missing, method=run.config.get("gguf_eval.method") if missing else None
+    )
+
+
+def _wholeness(row: Row) -> tuple[int, ...]:
+    has_file = row.path is not None and row.path.exists()
+    scored = len(row.scores.scores)
+    return (
+        bool(row.run.result.quants),
+        bool(row.examples),
+        has_file,
+        scored,
+        row.run.result.status == "ok",
+    )
+
+
+def _place(row: Row) -> tuple[Any, ...]:
+    size = -row.scores.bytes if row.kind == FILE else math.inf
+    return (
+        row.kind != UNTRAINED,
+        order(of_training(row.settings)),
+        size,
+        row.level,
+        order(row.settings),
+    )
+
+
+@dataclass(frozen=True)
+class Spread:
+    mean: float
+    stdev: float | None  # None for a single value
+
+
+@dataclass
+class SeedGroup:
+    settings: Settings  # without the seed
+    level: str
+    rows: list[Row]
+
+    def spread(self, key: str) -> Spread | None:
+        values = [describe(key).of(row.scores) for row in self.rows]
+        values = [value for value in values if value is not None]
+        if not values:
+            return None
+        return Spread(statistics.fmean(values), statistics.stdev(values) if values[1:] else None)
+
+
+def over_seeds(rows: Sequence[Row]) -> list[SeedGroup]:
+    groups: dict[str, SeedGroup] = {}
+    for row in rows:
+        if row.kind in (FILE, TRAINED):
+            settings = {key: value for key, value in row.settings.items() if key != SEED}
+            identity = repr((settings, row.level, row.data, row.run.result.eval_data))
+            groups.setdefault(identity, SeedGroup(settings, row.level, [])).rows.append(row)
+    return list(groups.values())

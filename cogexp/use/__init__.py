@@ -1,1 +1,0 @@
-"""Putting a finished file to use."""

@@ -1,0 +1,171 @@
+import json
+from urllib.error import HTTPError
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.store import Store
+from cogexp.making.export.stage import export, write_modelfile
+from cogexp.models.tokenizer import load_tokenizer
+from cogexp.runtime.chat.amend import amend_template
+from cogexp.runtime.chat.probe import say
+from cogexp.runtime.chat.renderer import Renderer, render_prompt
+from tests.making.export.models import from_pieces, save
+from tests.making.export.servers import real_template, serving_ollama
+
+AWKWARD_TEMPLATE = (
+    """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t' + m.role + '{' + m.content }}}\n"""
+    "{% endfor %}"
+)
+ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "add", "description": "<Adds> é.", "parameters": ADD}}
+]
+ASK, ANSWER, MORE = say("user", "8 + 9?"), say("assistant", "17"), say("user", "Sure?")
+CHATS = [[ASK], [say("system", "Be brief."), ASK, ANSWER, MORE]]
+
+
+def calling(*numbers):
+    calls = [{"function": {"name": "add", "arguments": {"a": number}}} for number in numbers]
+    return say("assistant", "") | {"tool_calls": calls}
+
+
+TOOL_CHATS = [
+    *CHATS,
+    [ASK, calling(1), say("tool", "one")],
+    [ASK, calling(1, 2), say("tool", "one"), say("tool", "two"), ANSWER, MORE],
+]
+
+
+def modelfile_for(tokenizer, folder, gguf=None):
+    tokenizer.save_pretrained(folder / "model")
+    target = folder / "gguf" / "Modelfile"
+    write_modelfile(
+        gguf or target.with_name("Q4_K_M.gguf"), load_tokenizer(folder / "model"), target
+    )
+    return target
+
+
+def test_the_file_names_its_neighbour_the_turns_and_the_stops(pieces, tmp_path):
+    text = modelfile_for(from_pieces(pieces, "none"), tmp_path).read_text()
+
+    assert 'FROM "./Q4_K_M.gguf"\n' in text
+    assert "<start_of_turn>system\n{{ .System }}<end_of_turn>\n" in text
+    assert "<s>" not in text  # Ollama adds BOS itself
+    assert ".Tools" not in text
+    assert "PARAMETER temperature 0\n" in text
+    assert text.endswith('PARAMETER stop "<end_of_turn>"\nPARAMETER stop "</s>"\n')
+
+
+def test_a_model_without_a_chat_template_takes_plain_text(tokenizer, tmp_path):
+    tokenizer.chat_template = None
+    assert 'TEMPLATE """{{ .Prompt }}"""' in modelfile_for(tokenizer, tmp_path).read_text()
+
+
+def test_a_template_that_cannot_be_restated_is_left_out_aloud(tokenizer, tmp_path, capsys):
+    tokenizer.chat_template = "{{ messages[-1].content | lower }}"
+    assert "TEMPLATE" not in modelfile_for(tokenizer, tmp_path).read_text()
+    assert "has no TEMPLATE" in capsys.readouterr().err
+
+
+def test_the_templates_switches_apply(tokenizer, tmp_path):
+    tokenizer.chat_template = real_template("qwen3")
+    assert "<think>" not in modelfile_for(tokenizer, tmp_path).read_text()
+    amend_template(tokenizer, (), {"enable_thinking": False})
+    unthinking = modelfile_for(tokenizer, tmp_path)
+    assert "<think>\n\n</think>" in unthinking.read_text()
+
+
+@pytest.fixture(scope="module")
+def ollama(tiny_llama, tmp_path_factory):
+    """Gives, for a tokenizer, a function from a chat to the prompt that Ollama makes of it."""
+    home = tmp_path_factory.mktemp("ollama")
+
+    def create(tokenizer, gguf=None):
+        post = load(modelfile_for(tokenizer, home, gguf or tiny))
+
+        def prompt(messages, tools=None):
+            body = {"model": "tiny", "messages": messages, "tools": tools, "stream": False}
+            body |= {"_debug_render_only": True, "options": {"num_thread": 1}}
+            return post("/api/chat", body)["_debug_info"]["rendered_template"]
+
+        prompt.post = post
+        return prompt
+
+    with serving_ollama(home) as load:
+        tiny = export(tiny_llama, "tiny", QuantizingConfig(), Store(home / "store")).path
+        yield create
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama3_2", "qwen3", "gemma3", "awkward"])
+def test_ollama_makes_the_same_prompts(name, ollama, tokenizer):
+    tokenizer.chat_template = AWKWARD_TEMPLATE if name == "awkward" else real_template(name)
+    prompt = ollama(tokenizer)
+    for chat in CHATS:
+        assert prompt(chat) == render_prompt(tokenizer, chat)
+
+
+def test_a_history_that_ollama_has_cut_starts_at_the_next_question(ollama, tokenizer):
+    tokenizer.chat_template = real_template("smollm2")
+    assert ollama(tokenizer)([ANSWER, MORE]) == render_prompt(tokenizer, [MORE])
+
+
+def as_ollama_writes(text):
+    """Ollama writes properties and arguments itself, with no spaces."""
+    properties = TOOLS[0]["function"]["parameters"]["properties"]
+    text = text.replace(json.dumps(properties), json.dumps(properties, separators=(",", ":")))
+    return text.replace('{"a": ', '{"a":')
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "smollm2", None])
+def test_ollama_lists_tools_and_replays_calls(name, ollama, tokenizer):
+    tokenizer.chat_template = name and real_template(name)
+    amend_template(tokenizer, ["tools", "calls", "results"])
+    prompt = ollama(tokenizer)
+    nothing = {"type": "object", "properties": {}}
+    waiting = {"name": "wait", "description": 'Says "no".', "parameters": nothing}
+    tools = [*TOOLS, {"type": "function", "function": waiting}]
+    for chat in TOOL_CHATS:
+        assert prompt(chat, tools) == as_ollama_writes(render_prompt(tokenizer, chat, tools))
+
+
+def test_ollama_lists_tools_that_the_template_indents(ollama, tokenizer):
+    tokenizer.chat_template = real_template("llama3_2")
+    chat = TOOL_CHATS[2]
+    indented = json.dumps(TOOLS[0], indent=4, ensure_ascii=False)
+    before, after = render_prompt(tokenizer, chat, TOOLS).split(indented)
+    prompt = ollama(tokenizer)(chat, TOOLS)
+    assert json.loads(prompt.removeprefix(before).removesuffix(as_ollama_writes(after))) == TOOLS[0]
+
+
+def test_ollama_refuses_tools_that_the_template_would_drop(ollama, tokenizer):
+    with pytest.raises(HTTPError) as refusal:
+        ollama(tokenizer)([ASK], TOOLS)
+    assert b"does not support tools" in refusal.value.read()
+
+
+def test_ollama_returns_a_reply_as_a_call(ollama, tiny_llama, tokenizer, tmp_path, exported):
+    amend_template(tokenizer, ["tools", "calls"])
+    text = Renderer(tokenizer)([ASK, calling(8)], TOOLS, prompt=False)
+    ids = torch.tensor([tokenizer.encode(text)])
+    labels = ids.clone()
+    labels[0, : len(tokenizer.encode(render_prompt(tokenizer, [ASK], TOOLS)))] = -100
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    for _ in range(100):  # until it has this one answer by heart
+        loss = model(ids, labels=labels).loss
+        if loss < 0.02:
+            break
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    post = ollama(tokenizer, exported(save(tmp_path / "model", model, tokenizer))).post
+    body = {"model": "tiny", "messages": [ASK], "tools": TOOLS, "stream": False}
+    options = {"num_thread": 1, "num_predict": 100}
+    reply = post("/api/chat", body | {"options": options})
+    (call,) = reply["message"]["tool_calls"]
+    assert (call["function"]["name"], call["function"]["arguments"]) == ("add", {"a": 8})
+    assert reply["done_reason"] == "stop"

@@ -13,9 +13,9 @@ from pathlib import Path
 from cogexp.core.config.data import DataConfig
 from cogexp.data.examples import Record, sample_indices
 from cogexp.data.records.reading import read_path
-from cogexp.evaluate.measure import batched_runtime, trained_context
-from cogexp.evaluate.replying import Replying, _job, asking
-from cogexp.runtime.llama.jobs import Job, Runtime, Sampling
+from cogexp.runtime.asking import Replying, _job, asking
+from cogexp.runtime.llama.files import trained_context
+from cogexp.runtime.llama.jobs import Job, Runtime, Sampling, batched_runtime
 
 
 def timed(path: Path, chats: list[Record], together: bool) -> tuple[float, list[str]]:

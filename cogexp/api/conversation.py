@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cogexp.core.errors import LlamaError
 from cogexp.data.examples import Record
-from cogexp.evaluate.replying import Replying, Said, replies
+from cogexp.runtime.asking import Replying, Said, replies
 from cogexp.runtime.llama.child import report, run_in_child
 
 

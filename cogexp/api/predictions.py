@@ -17,7 +17,7 @@ from cogexp.core.store import content_hash, fingerprint
 from cogexp.data.read.rows import as_text, json_text, whole_request
 from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import Item, ReadCounts, Tally, counted, read_items
-from cogexp.evaluate.replying import Replying, Said, asking, report_replies
+from cogexp.runtime.asking import Replying, Said, asking, report_replies
 from cogexp.runtime.llama.child import run_in_child
 
 _TABLES = {".csv": ",", ".tsv": "\t"}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cogexp.api.model import Shipped
-    from cogexp.evaluate.replying import Replying
+    from cogexp.runtime.asking import Replying
 
 
 def gpu_layers(text: str) -> int | str:
@@ -49,7 +49,7 @@ def add_replying(parser: argparse.ArgumentParser) -> None:
 
 
 def replying(options: argparse.Namespace, model: "Shipped") -> "Replying":
-    from cogexp.evaluate.replying import Replying
+    from cogexp.runtime.asking import Replying
     from cogexp.runtime.llama.jobs import Sampling
 
     return Replying(

@@ -70,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from cogexp.evaluate.tables import side_by_side
+    from cogexp.evaluate.side_by_side import side_by_side
 
     results = evaluate(options)
     if options.json:

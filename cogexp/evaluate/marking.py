@@ -8,8 +8,8 @@ from cogexp.core import console
 from cogexp.core.metrics import GRAMMAR, METRICS, PREFERENCE
 from cogexp.core.results import ExampleResult, Score
 from cogexp.evaluate.estimates import score_of
+from cogexp.evaluate.questions import Answered
 from cogexp.evaluate.scorers import Mark, Scorer
-from cogexp.evaluate.workload import Answered
 
 _ALSO_UNDER_A_GRAMMAR = ("label_valid", "json_valid")
 

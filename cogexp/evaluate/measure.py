@@ -18,16 +18,19 @@ from cogexp.evaluate.estimates import Sum
 from cogexp.evaluate.predictions import Predictions, Sums
 from cogexp.evaluate.text import chunks, scored_positions
 from cogexp.runtime.llama.child import report, run_in_child
-from cogexp.runtime.llama.header import read_shards
-from cogexp.runtime.llama.jobs import Job, Reply, Runtime, Sampling, default_threads
+from cogexp.runtime.llama.jobs import (
+    Job,
+    Reply,
+    Runtime,
+    Sampling,
+    batched_runtime,
+    default_threads,
+)
 
 if TYPE_CHECKING:
     from cogexp.runtime.llama.model import Logits
 
 TEXT_CONTEXT = 512
-_SEQUENCES = 32
-_BATCH = 128  # in a larger one, attention wades through more of other sequences' tokens
-_SPARE_CONTEXT = 4096  # beyond the longest job, for the others that run beside it
 _TIMED_PROMPT, _TIMED_REPLY = 128, 24
 _TIMED_REPLIES, _TIMED_SECONDS = 64, 3
 
@@ -71,12 +74,6 @@ class Measured:
         replies = [Reply(**reply) for reply in saved["replies"]]
         text = saved["text"] and sums(saved["text"])
         return cls(Speed(**saved["speed"]), list(map(sums, saved["sums"])), replies, text)
-
-
-def trained_context(path: Path) -> int:
-    header = read_shards(path)[0]
-    length = header.metadata.get(f"{header.architecture}.context_length")
-    return length if isinstance(length, int) and length > 0 else TEXT_CONTEXT
 
 
 def measure(work: Work, label: str) -> Measured:
@@ -138,13 +135,6 @@ def _time_replies(path: Path, runtime: Runtime, jobs: Sequence[Job]) -> float:
 def _predictions(work: Work, vocabulary: int, name: str) -> closing[Predictions]:
     path = work.predictions / f"{name}.predictions" if work.predictions else None
     return closing(Predictions(vocabulary, path, work.is_reference))
-
-
-def batched_runtime(runtime: Runtime, jobs: Sequence[Job]) -> Runtime:
-    longest = max(max(job.given, (job.prompt_length or 0) + (job.max_tokens or 0)) for job in jobs)
-    sequences = min(_SEQUENCES, len(jobs))
-    context = min(longest + _SPARE_CONTEXT, longest * sequences)
-    return replace(runtime, context=context, sequences=sequences, batch=_BATCH)
 
 
 def _run_jobs(work: Work) -> tuple[list[Sums], list[Reply]]:

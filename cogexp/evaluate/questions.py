@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cogexp.core.errors import DataError
+from cogexp.core.results import ExampleResult
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.scorers import Attempt
 from cogexp.evaluate.task import Task
@@ -45,6 +46,13 @@ class Question:
             trouble = self.too_long or "the model's logits are not numbers"
             return Attempt(self.case, self.expected, "", False, self.format, trouble)
         return Attempt(self.case, self.expected, reply.text, reply.stop == "end", self.format)
+
+
+@dataclass
+class Answered:
+    line: ExampleResult
+    free: Attempt | None = None
+    held: Attempt | None = None  # to the grammar
 
 
 @dataclass(frozen=True)

@@ -21,16 +21,15 @@ from cogexp.evaluate.measure import (
     Measured,
     Work,
     measure,
-    trained_context,
 )
 from cogexp.evaluate.predictions import Sums
-from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking, Question, pose
+from cogexp.evaluate.questions import UNREADABLE_FORMAT, Answered, Asking, Question, pose
 from cogexp.evaluate.scorers import Scorer
 from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.suites import features_of, load_suite
-from cogexp.evaluate.workload import MOST_EXAMPLES, Answered, Workload, add_held_out, sample_of
+from cogexp.evaluate.workload import MOST_EXAMPLES, Workload, add_held_out, sample_of
 from cogexp.runtime.chat.amend import amend_template
-from cogexp.runtime.llama.files import GgufFile, weigh
+from cogexp.runtime.llama.files import GgufFile, trained_context, weigh
 from cogexp.runtime.llama.jobs import Job, Runtime, Sampling, llama_backends, llama_version
 
 VERSION = 2

@@ -12,6 +12,7 @@ from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import CogexpError, ConfigError, DataError
+from cogexp.core.metrics import LOSS, measured
 from cogexp.core.results import ExampleResult, QuantResult
 from cogexp.core.store import Entry, Store, fingerprint
 from cogexp.data.examples import sample_indices
@@ -20,16 +21,18 @@ from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import ReadCounts, read_items, reading_lines
 from cogexp.evaluate.cases import Case, cases_of, to_ask
 from cogexp.evaluate.file_prompts import pose_for_file
-from cogexp.evaluate.measure import TEXT_CONTEXT, trained_context
+from cogexp.evaluate.measure import TEXT_CONTEXT
 from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking
 from cogexp.evaluate.score import Exam, Outcome
 from cogexp.evaluate.scorers import Scorer, load_scorers
 from cogexp.evaluate.task import Task, task_from
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
 from cogexp.evaluate.workload import Workload
-from cogexp.runtime.llama.files import GgufFile, weigh
+from cogexp.runtime.llama.files import GgufFile, trained_context, weigh
 from cogexp.runtime.llama.header import check_metadata, read_shards, shard_paths
 from cogexp.runtime.llama.jobs import Runtime, Sampling
+
+_SAME_AS_ABOVE = (LOSS.key, "text.perplexity", "text.kld")
 
 
 @dataclass(frozen=True)
@@ -156,3 +159,34 @@ def _with_text_figures(outcome: Outcome) -> Outcome:
             text.perplexity_stderr and text.perplexity_stderr / text.perplexity
         )
     return outcome
+
+
+def side_by_side(results: Sequence[QuantResult]) -> str:
+    names = [Path(result.path).name for result in results]
+    if len(set(names)) < len(names):
+        names = [result.path for result in results]
+    results = [replace(x, fallback_tensors=x.fallback_tensors or None) for x in results]
+    cells = {
+        "level": [x.level for x in results],
+        "status": ["failed" * bool(x.error) for x in results],
+    }
+    for metric in measured(results, detail=3):
+        if metric.key not in _SAME_AS_ABOVE:
+            cells[metric.title] = [metric.estimate(result) for result in results]
+    if any(result.text for result in results):
+        cells["perplexity"] = [
+            "not a number" if result.text and result.perplexity is None else cell
+            for result, cell in zip(
+                results, cells.get("perplexity", [""] * len(results)), strict=True
+            )
+        ]
+    cells["replies scored"] = [
+        f"{max(s.n for s in x.scores.values()):,}" if x.scores else "" for x in results
+    ]
+    for scorer in sorted({name for result in results for name in result.failures}):
+        cells[f"failures of {scorer}"] = [f"{x.failures.get(scorer, 0):,}" for x in results]
+    rows = [[name, *(cell or "-" for cell in row)] for name, row in cells.items() if any(row)]
+    notes = ["± is one standard error."] if any(result.text for result in results) else []
+    if any(result.scores for result in results):
+        notes.append("Brackets hold 95% intervals.")
+    return "\n".join([console.table(["", *names], rows), " ".join(notes)]).rstrip()

@@ -14,8 +14,7 @@ from cogexp.data.records.shapes import system_of
 from cogexp.evaluate.cases import Case, cases_of, to_ask
 from cogexp.evaluate.estimates import Sum
 from cogexp.evaluate.measure import Measured
-from cogexp.evaluate.questions import SAMPLE_TOKENS, Question
-from cogexp.evaluate.scorers import Attempt
+from cogexp.evaluate.questions import SAMPLE_TOKENS, Answered, Question
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
 from cogexp.runtime.llama.jobs import Job, Reply
 
@@ -34,13 +33,6 @@ class _Item:
     job: int | None  # its place in `jobs`
     held: int | None  # and in `held_jobs`
     rejected: int | None  # the place in `jobs` of a worse answer to the same prompt
-
-
-@dataclass
-class Answered:
-    line: ExampleResult
-    free: Attempt | None = None
-    held: Attempt | None = None  # to the grammar
 
 
 @dataclass

@@ -19,10 +19,10 @@ from cogexp.data.examples import Data, Record, are_labels
 from cogexp.data.prepare import Needs
 from cogexp.data.records.reading import counted
 from cogexp.data.records.stage import Records, rewritten
-from cogexp.evaluate.replying import Replying, asking, reply_to_all
 from cogexp.evaluate.tool_calls.calls import find_calls
 from cogexp.making.export.stage import export
 from cogexp.models.build import Blueprint, plan_model
+from cogexp.runtime.asking import Replying, asking, reply_to_all
 from cogexp.runtime.llama.header import check_metadata, shard_paths
 
 VERSION = 1

@@ -15,9 +15,9 @@ from cogexp.core.results import ExampleResult
 from cogexp.core.store import Store
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.marking import mark, scores_of
+from cogexp.evaluate.questions import Answered
 from cogexp.evaluate.scorers import Attempt, load_scorers
 from cogexp.evaluate.task import task_from
-from cogexp.evaluate.workload import Answered
 from tests.data.samples import chat
 from tests.making.export.servers import free_port, serving
 

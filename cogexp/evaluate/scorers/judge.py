@@ -16,9 +16,9 @@ from cogexp.core import console
 from cogexp.core.errors import ConfigError, first_line
 from cogexp.core.files import read_json, write_json
 from cogexp.core.store import content_hash, fingerprint
-from cogexp.evaluate.replying import Replying, reply_to_all
 from cogexp.evaluate.scorers import Attempt, Mark, Scorer
 from cogexp.evaluate.task import plain
+from cogexp.runtime.asking import Replying, reply_to_all
 from cogexp.runtime.llama.header import read_shards
 
 VERSION = 1

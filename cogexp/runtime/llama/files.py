@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from cogexp.runtime.llama.header import TENSOR_TYPES, TensorInfo, bits_per_weight, read_shards
 
+_USUAL_CONTEXT = 512
 _NARROW_LEVELS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL")  # in blocks of 32, not 256
 _OTHER_BLOCKS = {"F32": 1, "F16": 1, "BF16": 1, "MXFP4_MOE": 32, "Q2_0": 64, "Q1_0": 128}
 # Levels that llama.cpp has and the gguf package does not list yet.
@@ -90,3 +91,9 @@ def decoded(rows: NDArray[np.uint8], kind: int) -> NDArray[np.float32] | None:
         return quants.dequantize(np.array(rows), GGMLQuantizationType(kind))
     except (NotImplementedError, ValueError):
         return None
+
+
+def trained_context(path: Path) -> int:
+    header = read_shards(path)[0]
+    length = header.metadata.get(f"{header.architecture}.context_length")
+    return length if isinstance(length, int) and length > 0 else _USUAL_CONTEXT

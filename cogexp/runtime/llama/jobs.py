@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import files, version
 
@@ -13,6 +13,9 @@ from cogexp.core.sequences import common_length
 
 # A group's last replies are decoded in thin batches, so a prefix must save more than that costs.
 _TOKENS_WORTH_A_GROUP = 768
+_SEQUENCES = 32
+_BATCH = 128  # in a larger one, attention wades through more of other sequences' tokens
+_SPARE_CONTEXT = 4096  # beyond the longest job, for the others that run beside it
 
 
 @dataclass(frozen=True)
@@ -116,3 +119,10 @@ def prefix_groups(jobs: Sequence[Job]) -> Iterator[tuple[int, list[int]]]:
 def _shared_by(starts: list[list[int]], group: list[int]) -> int:
     members = [starts[index] for index in group]
     return common_length(min(members), max(members))
+
+
+def batched_runtime(runtime: Runtime, jobs: Sequence[Job]) -> Runtime:
+    longest = max(max(job.given, (job.prompt_length or 0) + (job.max_tokens or 0)) for job in jobs)
+    sequences = min(_SEQUENCES, len(jobs))
+    context = min(longest + _SPARE_CONTEXT, longest * sequences)
+    return replace(runtime, context=context, sequences=sequences, batch=_BATCH)

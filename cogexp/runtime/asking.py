@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cogexp.core import console
-from cogexp.data.examples import Record
-from cogexp.evaluate.file_prompts import FileTokenizer
-from cogexp.evaluate.measure import batched_runtime, trained_context
 from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal
 from cogexp.runtime.llama.child import report, run_in_child
-from cogexp.runtime.llama.jobs import Job, Runtime, Sampling
+from cogexp.runtime.llama.files import trained_context
+from cogexp.runtime.llama.jobs import Job, Runtime, Sampling, batched_runtime
 
 if TYPE_CHECKING:
     from cogexp.runtime.llama.vocabulary import Vocabulary
+
+Chat = dict[str, Any]  # its "messages", and perhaps "tools"
 
 _CHATS_AT_ONCE = 512
 
@@ -37,7 +37,7 @@ class Said:
     trouble: str | None = None  # why the model could not be asked
 
 
-def asking(record: Record) -> Record:
+def asking(record: Chat) -> Chat:
     """A row that has its answer is asked without it."""
     messages = record["messages"]
     while len(messages) > 1 and messages[-1]["role"] == "assistant":
@@ -45,9 +45,7 @@ def asking(record: Record) -> Record:
     return record | {"messages": messages}
 
 
-def reply_to_all(
-    path: Path, chats: Sequence[Record], how: Replying, title: str | None
-) -> list[Said]:
+def reply_to_all(path: Path, chats: Sequence[Chat], how: Replying, title: str | None) -> list[Said]:
     """Without a `title` it shows no progress."""
     said: list[Said] = []
     with console.progress(title or "", len(chats), "reply", hidden=not title) as bar:
@@ -60,7 +58,7 @@ def reply_to_all(
     return said
 
 
-def report_replies(path: Path, chats: Iterable[Record], how: Replying) -> None:
+def report_replies(path: Path, chats: Iterable[Chat], how: Replying) -> None:
     """In a child: reports the replies in the chats' order, in lists, as they become known."""
     for batch in replies(path, chats, how):
         report(batch)
@@ -68,7 +66,7 @@ def report_replies(path: Path, chats: Iterable[Record], how: Replying) -> None:
 
 def replies(
     path: Path,
-    chats: Iterable[Record],
+    chats: Iterable[Chat],
     how: Replying,
     watch: Callable[[str, int], bool] | None = None,
 ) -> Iterator[list[Said]]:
@@ -106,7 +104,7 @@ def replies(
                 yield [done[at] for at in sorted(done)]
 
 
-def _job(vocabulary: "Vocabulary", chat: Record, how: Replying, context: int) -> Job | Said:
+def _job(vocabulary: "Vocabulary", chat: Chat, how: Replying, context: int) -> Job | Said:
     tokenizer, messages = FileTokenizer(vocabulary, "tools" in chat), chat["messages"]
     if not tokenizer.chat_template:  # a model of plain text goes on from the words
         text = "\n".join(turn["content"] for turn in messages)
@@ -123,3 +121,25 @@ def _job(vocabulary: "Vocabulary", chat: Record, how: Replying, context: int) ->
         )
     limit = min(how.max_tokens, context - len(ids))
     return Job(ids, prompt_length=len(ids), max_tokens=limit, grammar=how.grammar)
+
+
+class FileTokenizer:
+    """As much of a transformers tokenizer as rendering needs."""
+
+    def __init__(self, vocabulary: "Vocabulary", for_tools: bool) -> None:
+        self._vocabulary = vocabulary
+        named = vocabulary.chat_template("tool_use") if for_tools else None
+        self.chat_template = named or vocabulary.chat_template()
+        tokens = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+        self.special_tokens_map = {
+            name: vocabulary.detokenize([token])
+            for name, token in tokens.items()
+            if token is not None
+        }
+        self.eos_token = self.special_tokens_map.get("eos_token")
+
+    def get_chat_template(self, tools: Any = None) -> str | None:
+        return self.chat_template
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._vocabulary.tokenize(text, add_special=add_special_tokens)

@@ -6,7 +6,8 @@ Notes, warnings and progress go to standard error, so that standard output holds
 import io
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -17,6 +18,7 @@ _SECONDS_BETWEEN_LOGGED_BARS = 30
 
 _muted = False
 _said: set[str] | None = None
+_kept: list[list[str]] = []
 
 
 def mute() -> None:
@@ -57,7 +59,20 @@ def say(text: str, again: bool = False) -> None:
         tqdm.write(printable(text), file=sys.stderr)
 
 
+@contextmanager
+def keeping_warnings(kept: list[str]) -> Iterator[None]:
+    """Add the block's warnings to `kept`, each once."""
+    _kept.append(kept)
+    try:
+        yield
+    finally:
+        _kept.pop()
+
+
 def warn(text: str) -> None:
+    for kept in _kept:
+        if text not in kept:
+            kept.append(text)
     say(f"Warning: {text}", again=True)
 
 

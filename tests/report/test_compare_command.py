@@ -42,7 +42,7 @@ def test_several_folders_get_a_report_of_their_own(tmp_path, capsys, monkeypatch
         (["empty"], "no run in"),
         (["run/result.json"], "not a folder"),
         (["run", "--max-mb", "0"], "must be above 0"),
-        (["run", "--loss-tolerance", "nan"], "must be above 0"),
+        (["run", "--loss-tolerance", "nan"], "must be a finite number"),
     ],
 )
 def test_a_wrong_call_gets_one_line(tmp_path, capsys, monkeypatch, arguments, words):

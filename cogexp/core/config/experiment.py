@@ -4,9 +4,6 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.publishing import HubConfig, LoggerConfig
 from cogexp.core.config.rules import Section, number
@@ -20,10 +17,12 @@ from cogexp.core.config.training import (
     PrecisionConfig,
     TrainerConfig,
 )
-from cogexp.core.errors import ConfigError, first_line
+from cogexp.core.errors import ConfigError
 
 # A group with a field of this name gathers there the keys that it does not declare.
 _OPEN = "arguments"
+_WSD, _CALIBRATING = "optimizer.schedule=wsd", "a gguf_eval.method other than plain"
+_PRUNING = "+experiment=smallest, shrink.layers, shrink.mlp or shrink.hidden"
 
 T = TypeVar("T")
 
@@ -65,6 +64,32 @@ class Config(Section):
     store: str = "outputs/store"
     fresh: bool = False
 
+    def unread_keys(self) -> list[str]:
+        """A sentence on each key that was changed, and that the others leave without effect."""
+        gguf, shrink, name = self.gguf_eval, self.shrink, self.objective.name
+        methods = gguf.methods | ({"trained"} if shrink.search else set())
+        lora = ("lora_alpha", "lora_dropout", "lora_targets", "lora_embeddings")
+        distilling = ("teacher", "top_k", "teacher_weight")
+        needs: list[tuple[Section, tuple[str, ...], Any, str]] = [
+            (self.objective, ("beta",), name == "dpo", "objective=dpo"),
+            (self.objective, distilling, name == "distill", "objective=distill"),
+            (self.model, lora, self.model.lora_rank, "a model.lora_rank above 0"),
+            (self.optimizer, ("decay_ratio",), self.optimizer.schedule == "wsd", _WSD),
+            (shrink, ("effort",), shrink.prunes or shrink.search, _PRUNING),
+            (shrink, ("common_tokens",), shrink.vocabulary, "shrink.vocabulary=true"),
+            (gguf, ("calibration", "calibration_tokens"), methods - {"plain"}, _CALIBRATING),
+            (gguf, ("tuning_tokens",), methods & {"tuned", "trained"}, "gguf_eval.method=tuned"),
+            (gguf, ("training_tokens",), "trained" in methods, "gguf_eval.method=trained"),
+            (gguf, ("judge_model", "rubric"), gguf.judge, "gguf_eval.judge"),
+            (gguf, ("text_chunks",), gguf.text, "gguf_eval.text"),
+        ]
+        return [
+            f"{section.prefix}{key} has no effect without {needed}."
+            for section, keys, is_read, needed in needs
+            for key in keys
+            if not is_read and getattr(section, key) != defaults(type(section))[key]
+        ]
+
 
 def defaults(schema: Any = Config) -> dict[str, Any]:
     """Every key with its default, as plain values. The files in conf/ are laid over these."""
@@ -84,26 +109,13 @@ def parse(values: Any, schema: type[T], key: str = "") -> T:
         raise ConfigError(f"{key} is a group of keys, and cannot be set to {values!r}.")
     types = {item.name: item.type for item in fields(schema)}  # type: ignore[arg-type]
     declared = types.keys() - {_OPEN}
-    built = {
-        name: _typed(value, types[name], f"{key}.{name}" if key else name)
-        for name, value in values.items()
-        if name in declared
-    }
+    built = {name: value for name, value in values.items() if name in declared}
+    for name, value in built.items():
+        if is_dataclass(kind := types[name]):
+            built[name] = parse(value, kind, f"{key}.{name}".lstrip("."))  # type: ignore[arg-type]
     others = {name: value for name, value in values.items() if name not in declared}
     if _OPEN in types:
         built[_OPEN] = others
     else:
         refuse_unknown(key, others, declared)
     return schema(**built)
-
-
-def _typed(value: Any, kind: Any, key: str) -> Any:
-    if is_dataclass(kind):
-        return parse(value, kind, key)  # type: ignore[arg-type]
-    holder: Any = dataclass(type("Holder", (), {"__annotations__": {"value": kind}}))
-    try:
-        checked = OmegaConf.structured(holder)
-        checked.value = value
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{key}={value} has the wrong type: {first_line(error)}.") from error
-    return OmegaConf.to_container(checked)["value"]  # type: ignore[index,call-overload]

@@ -1,11 +1,20 @@
-"""Limits on config values, declared beside each key."""
+"""The types and limits of config values, declared beside each key and checked by pydantic."""
 
-import math
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
+from typing import Annotated, Any, ClassVar
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from cogexp.core.errors import ConfigError, suggest
+
+_LIMITS = {
+    "greater_than_equal": "must be at least {ge:g}",
+    "greater_than": "must be above {gt:g}",
+    "less_than_equal": "must be at most {le:g}",
+    "less_than": "must be below {lt:.10g}",
+}
 
 
 def one_of(*choices: str) -> Any:
@@ -21,8 +30,7 @@ def number(
     at_most: float | None = None,
     below: float | None = None,
 ) -> Any:
-    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    return field(default=default, metadata={"limits": limits})
+    return field(default=default, metadata={"limits": (at_least, above, at_most, below)})
 
 
 def check_choice(key: str, value: str, choices: Collection[str]) -> None:
@@ -30,29 +38,32 @@ def check_choice(key: str, value: str, choices: Collection[str]) -> None:
         raise ConfigError(f"{key}={value} is not known. {suggest(str(value), choices)}")
 
 
-_HOLDS = {
-    "at least": float.__ge__,
-    "above": float.__gt__,
-    "at most": float.__le__,
-    "below": float.__lt__,
-}
+@cache
+def _checker(kind: Any, limits: tuple[float | None, ...] | None) -> TypeAdapter[Any]:
+    if limits:
+        ge, gt, le, lt = limits
+        kind = Annotated[kind, Field(ge=ge, gt=gt, le=le, lt=lt)]
+    return TypeAdapter(kind, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
 
 
 @dataclass
 class Section:
-    """A config group that checks its declared limits when it is built."""
+    """A config group, whose values are checked and given their types when it is built."""
 
     prefix: ClassVar[str] = ""
 
     def __post_init__(self) -> None:
         for item in fields(self):
-            key, value = self.prefix + item.name, getattr(self, item.name)
-            if value is None:
+            if is_dataclass(item.type):
                 continue
+            key, value = self.prefix + item.name, getattr(self, item.name)
             if "choices" in item.metadata:
                 check_choice(key, value, item.metadata["choices"])
-            for words, limit in item.metadata.get("limits", {}).items():
-                if limit is not None and not _HOLDS[words](float(value), float(limit)):
-                    raise ConfigError(f"{key}={value} must be {words} {limit}.")
-            if "limits" in item.metadata and not math.isfinite(value):
-                raise ConfigError(f"{key}={value} must be a finite number.")
+            checker = _checker(item.type, item.metadata.get("limits"))
+            try:
+                setattr(self, item.name, checker.validate_python(value))
+            except ValidationError as error:
+                first = error.errors()[0]
+                rule = _LIMITS.get(first["type"], "").format(**first.get("ctx", {}))
+                rule = rule or first["msg"].replace("Input should", "must").partition(",")[0]
+                raise ConfigError(f"{key}={value} {rule}.") from error

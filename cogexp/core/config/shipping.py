@@ -101,12 +101,12 @@ class ScoringConfig(Section):
         layers = self.gpu_layers
         if layers != "auto" and not (type(layers) is int and layers >= 0):
             raise ConfigError(f"gguf_eval.gpu_layers={layers} must be auto, or a number from 0.")
-        if not all(isinstance(name, str) for name in self.named_scorers):
+        if not all(isinstance(name, str) or callable(name) for name in self.named_scorers):
             raise ConfigError(f"gguf_eval.scorers={self.scorers} must be auto, or a list of names.")
 
     @property
-    def named_scorers(self) -> list[str]:
-        """They may include "auto"."""
+    def named_scorers(self) -> list[Any]:
+        """They may include "auto", and from Python the functions themselves."""
         listed = self.scorers if isinstance(self.scorers, list | tuple) else [self.scorers]
         return [name for name in listed if name is not None]
 

@@ -31,7 +31,7 @@ def load(*arguments):
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_file_gives_a_valid_config(choice):
     needed = ["objective.teacher=teacher"] if choice == "objective=distill" else []
-    assert load(choice, *needed).optimizer.lr > 0
+    assert load(choice, *needed).unread_keys() == []
 
 
 def test_groups_and_keys_reach_their_typed_fields():
@@ -62,9 +62,9 @@ def test_groups_and_keys_reach_their_typed_fields():
         ("experiment=instruct", "+experiment"),
         ("+experiment=instrct", "Did you mean instruct?"),
         ("data.columns.output=reply", "+data.columns.output"),
-        ("trainer.epochs=many", "trainer.epochs=many has the wrong type"),
+        ("trainer.epochs=many", "trainer.epochs=many must be a valid number"),
         ("trainer.global_batch_size=0", "must be at least 1"),
-        ("optimizer.lr=nan", "must be above 0"),
+        ("optimizer.lr=nan", "must be a finite number"),
         ("optimizer.lr=1,2", "Add -m"),
         ("optimizer._target_=torch.optim.Absent", "cannot be imported"),
         ("model.name=null", "No model is chosen"),
@@ -106,3 +106,23 @@ def test_a_path_needs_no_quoting_for_hydra(path):
 
 def test_a_target_size_needs_no_level():
     assert QuantizingConfig(quant=None, target_mb=85).levels == ["85MB"]
+
+
+@pytest.mark.parametrize(
+    ("key", "reader"),
+    [
+        ("objective.beta=0.3", "objective=dpo"),
+        ("objective.top_k=8", "objective=distill objective.teacher=a"),
+        ("shrink.effort=2", "shrink.layers=2"),
+        ("shrink.effort=2", "+experiment=smallest"),
+        ("shrink.common_tokens=5", "shrink.vocabulary=true"),
+        ("model.lora_alpha=4", "+experiment=lora"),
+        ("gguf_eval.calibration=a.txt", "gguf_eval.method=imatrix"),
+        ("gguf_eval.tuning_tokens=512", "gguf_eval.target_mb=80"),
+        ("gguf_eval.rubric=kind", "gguf_eval.judge=a.gguf"),
+    ],
+)
+def test_a_key_that_nothing_reads_is_named(key, reader):
+    (sentence,) = load(key).unread_keys()
+    assert sentence.startswith(f"{key.partition('=')[0]} has no effect without")
+    assert load(key, *reader.split()).unread_keys() == []

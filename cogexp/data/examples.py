@@ -65,6 +65,7 @@ class Data:
     test: Split | None
     tokenizer: Any = None  # with the template that training uses
     columns: dict[str, str] = field(default_factory=dict)  # role -> column, of what is asked
+    held_back: int = 0  # rows of data.path that were held out, and so are not trained on
 
 
 def sample_indices(

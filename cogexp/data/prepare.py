@@ -48,6 +48,7 @@ def prepare(
     """
     needs = needs or Needs()
     parts = _read_parts(cfg, store, needs)
+    held_back = len(parts[TRAINING].marks) - len(parts[TRAINING])
     _say_how_read(parts)
     if needs.pairs and parts[TRAINING].counts.is_text:
         raise DataError(f"{cfg.path} is plain text. objective=dpo needs prompt, chosen, rejected.")
@@ -62,7 +63,7 @@ def prepare(
     if HELD_OUT not in parts and cfg.eval_fraction:
         console.warn("There are too few different rows to hold any out. Set data.eval_path.")
     held_out, columns = splits.get(HELD_OUT) or no_split(), parts[TRAINING].counts.asked
-    return Data(splits[TRAINING], held_out, splits.get(TEST), tokenizer, columns)
+    return Data(splits[TRAINING], held_out, splits.get(TEST), tokenizer, columns, held_back)
 
 
 def prepare_file(

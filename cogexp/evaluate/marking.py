@@ -1,15 +1,17 @@
 """From replies to scores. Nothing here generates, so a new scorer costs no reply."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from cogexp.core import console
 from cogexp.core.metrics import GRAMMAR, METRICS, PREFERENCE
-from cogexp.core.results import ExampleResult, Score
+from cogexp.core.results import ExampleResult, FieldScore, Score
 from cogexp.evaluate.estimates import score_of
 from cogexp.evaluate.questions import Answered
 from cogexp.evaluate.scorers import Mark, Scorer
+from cogexp.evaluate.task import plain
 
 _ALSO_UNDER_A_GRAMMAR = ("label_valid", "json_valid")
 
@@ -62,6 +64,22 @@ def scores_of(lines: Sequence[ExampleResult], scorers: Sequence[Scorer]) -> dict
     order = [name for scorer in scorers for name in scorer.metrics or others]
     names = [name for name in dict.fromkeys([PREFERENCE, *order, *values]) if name in values]
     return {name: score_of(values[name], is_share=name in ours & METRICS.keys()) for name in names}
+
+
+def field_scores(lines: Sequence[ExampleResult]) -> dict[str, FieldScore]:
+    """For each key of JSON answers, with the recall of each value where it is a choice."""
+    found = defaultdict(list)
+    for line in lines:
+        due = json.loads(plain(line.expected or "")) if line.fields else {}
+        for key, right in line.fields.items():
+            found[key].append((json.dumps(due.get(key) if isinstance(due, dict) else None), right))
+    scores = {}
+    for key, rows in found.items():
+        values = sorted({value for value, _ in rows})
+        recall = {x: score_of([right for value, right in rows if value == x]) for x in values}
+        is_choice = len(values) <= min(20, len(rows) / 2)
+        scores[key] = FieldScore(score_of([x for _, x in rows]), recall if is_choice else {})
+    return scores
 
 
 def baseline(

@@ -3,8 +3,9 @@
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ _MOST = 0.9  # a few odd answers do not change the kind
 _MOST_LABELS, _LONGEST_LABEL, _FEW_NUMBERS = 5000, 100, 12
 _SHORT_WORDS = 5
 
+Chosen = str | Callable[..., Any]  # a scorer's name, an import path, or a user's function itself
+
 
 @dataclass(frozen=True)
 class Task:
@@ -33,11 +36,14 @@ class Task:
     answers: Counter[str] = field(default_factory=Counter)  # of the chats that offer no tools
     has_calls: bool = False
 
-    def scorers(self, cfg: ScoringConfig) -> list[str]:
+    def chosen(self, cfg: ScoringConfig) -> list[Chosen]:
         auto = ["tool_calls"] * (self.has_calls or bool(cfg.tools)) + [self.kind] * bool(self.kind)
         auto += ["judge"] * bool(cfg.judge)
-        names = [one for name in cfg.named_scorers for one in (auto if name == "auto" else [name])]
-        return [name for name in dict.fromkeys(names) if name]
+        named = [one for name in cfg.named_scorers for one in (auto if name == "auto" else [name])]
+        return [one for at, one in enumerate(named) if one and one not in named[:at]]
+
+    def scorers(self, cfg: ScoringConfig) -> list[str]:
+        return list(map(name_of, self.chosen(cfg)))
 
     @property
     def commonest(self) -> str | None:
@@ -48,6 +54,14 @@ class Task:
         if "auto" not in cfg.named_scorers:
             return f"Scorers: {names}, as gguf_eval.scorers says."
         return f"Scorers: {names}, since {self.why} (gguf_eval.scorers chooses others)."
+
+
+def name_of(scorer: Chosen) -> str:
+    if isinstance(scorer, partial):
+        return name_of(scorer.func)
+    if isinstance(scorer, str):
+        return scorer
+    return getattr(scorer, "__name__", type(scorer).__name__).replace("<lambda>", "score")
 
 
 def task_of(split: Split) -> Task:

@@ -10,7 +10,7 @@ from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError, suggest
 from cogexp.core.store import Store
 from cogexp.evaluate.cases import Case
-from cogexp.evaluate.task import Task, plain
+from cogexp.evaluate.task import Chosen, Task, name_of, plain
 from cogexp.evaluate.tool_calls.calls import CallFormat
 
 
@@ -47,8 +47,9 @@ class Scorer:
     is_quick: ClassVar[bool] = True  # so it may also score replies that no model gave
     lower_is_better: Sequence[str] = ()
 
-    def __init__(self, name: str, task: Task, cfg: ScoringConfig, store: Store) -> None:
-        self.name, self.task, self.cfg, self.store = name, task, cfg, store
+    def __init__(self, chosen: Chosen, task: Task, cfg: ScoringConfig, store: Store) -> None:
+        self.chosen, self.name = chosen, name_of(chosen)
+        self.task, self.cfg, self.store = task, cfg, store
         self.prepare()
 
     def prepare(self) -> None:
@@ -70,10 +71,11 @@ class Scorer:
 
 
 def load_scorers(task: Task, cfg: ScoringConfig, store: Store) -> list[Scorer]:
-    return [_class_of(name)(name, task, cfg, store) for name in task.scorers(cfg)]
+    return [_class_of(name)(name, task, cfg, store) for name in task.chosen(cfg)]
 
 
-def _class_of(name: str) -> type[Scorer]:
+def _class_of(chosen: Chosen) -> type[Scorer]:
+    name = "." if callable(chosen) else chosen
     known = [item.name for item in pkgutil.iter_modules(__path__) if item.name != "function"]
     if "." not in name and name not in known:
         raise ConfigError(

@@ -24,7 +24,7 @@ class Function(Scorer):
         if str(Path.cwd()) not in sys.path:  # `python -m` puts it there, and a script does not
             sys.path.append(str(Path.cwd()))
         try:
-            self._function = getattr(_freshly_imported(module), name)
+            self._function = getattr(_freshly_imported(module), name) if module else self.chosen
             inspect.signature(self._function).bind("reply", "expected", {})
         except Exception as error:  # importing runs the user's code
             raise ConfigError(

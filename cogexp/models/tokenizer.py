@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.core.errors import ModelError, first_line
-from cogexp.core.store import fingerprint
+from cogexp.runtime.chat.keys import tokenizer_key  # noqa: F401
 
 _END = "<|endoftext|>"
 
@@ -52,14 +52,3 @@ def train_tokenizer(texts: Iterable[str], size: int) -> Any:
     )
     tokenizer.train_from_iterator(texts, trainer)
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token=_END, eos_token=_END)
-
-
-def tokenizer_key(tokenizer: Any) -> str:
-    """Changes with anything that saving the tokenizer would write."""
-    return fingerprint(
-        [
-            tokenizer.backend_tokenizer.to_str(),
-            tokenizer.chat_template,
-            {name: str(token) for name, token in tokenizer.special_tokens_map.items()},
-        ]
-    )

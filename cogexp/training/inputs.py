@@ -13,7 +13,7 @@ from cogexp.data.examples import Data, Example
 from cogexp.models.build import Blueprint
 from cogexp.models.compute.device import Hardware
 from cogexp.models.parts import ids_in, keep_tokens
-from cogexp.models.tokenizer import tokenizer_key
+from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import guards
 from cogexp.training.log_probs import with_reference, with_top_tokens
 from cogexp.training.losses import SFT, Loss, distill, dpo

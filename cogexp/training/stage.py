@@ -19,7 +19,7 @@ from cogexp.models.build import Blueprint
 from cogexp.models.compute.device import Hardware, choose_hardware
 from cogexp.models.compute.heap import release_memory
 from cogexp.models.save import save_model
-from cogexp.models.tokenizer import tokenizer_key
+from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import guards, processes
 from cogexp.training.callbacks.recording import log_checkpoints, record
 from cogexp.training.callbacks.samples import log_samples

@@ -1,6 +1,5 @@
 """The export stage: a saved model becomes a verified GGUF file."""
 
-import hashlib
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,15 +9,16 @@ from typing import Any
 from cogexp.core import console
 from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.errors import ExportError, NeedsConverter
-from cogexp.core.store import Store, fingerprint
+from cogexp.core.store import Store
 from cogexp.making.export.converter import Converter
 from cogexp.making.export.modelfile import write_modelfile
 from cogexp.making.export.splitting import PREPEND_SCHEME, find_splitting, probe_chats, real_ids
 from cogexp.making.export.verify import TOLERANCE, verify_logits, verify_tokenizer, verify_training
-from cogexp.making.export.vocabulary import Splitting, Vocabulary, read_vocabulary, tokenizer_spec
+from cogexp.making.export.vocabulary import Splitting, Vocabulary, read_vocabulary
 from cogexp.making.export.writer import read_config, start_file, write_gguf
 from cogexp.models.logits import Witness
 from cogexp.models.tokenizer import load_tokenizer
+from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.runtime.chat.probe import end_of_turn
 from cogexp.runtime.llama.files import GgufFile
 from cogexp.runtime.llama.jobs import llama_version
@@ -29,8 +29,6 @@ VERSION = 3
 
 # A run meets one tokenizer three times: before training, trained and untrained.
 _splittings: dict[str, Splitting] = {}
-# Parsing a large vocabulary to key it would be most of the work of a job that reuses everything.
-_keys: dict[tuple[str, str], str] = {}
 
 
 def check_exportable(model_config: Any, tokenizer: Any, cfg: QuantizingConfig) -> bool:
@@ -97,7 +95,7 @@ def export(
     inputs = {
         "version": VERSION,
         "model": model_key,
-        "tokenizer": _tokenizer_key(tokenizer),
+        "tokenizer": tokenizer_key(tokenizer),
         "level": level,
         "converter": converter and converter.key(),
         "llama.cpp": llama_version(),
@@ -120,23 +118,12 @@ def _vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary | None:
         vocabulary = read_vocabulary(tokenizer, config, size)
     except NeedsConverter:
         return None
-    key = _tokenizer_key(tokenizer)
+    key = tokenizer_key(tokenizer)
     if key not in _splittings:
         _splittings[key] = find_splitting(tokenizer, vocabulary)
     if PREPEND_SCHEME in _splittings[key]:
         _warn_once("only recent builds of llama.cpp can load a file with this tokenizer.")
     return replace(vocabulary, splitting=_splittings[key])
-
-
-def _tokenizer_key(tokenizer: Any) -> str:
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    rest = [tokenizer.special_tokens_map, tokenizer.chat_template]
-    if not backend:
-        return fingerprint([tokenizer.get_vocab(), *rest])
-    known = hashlib.sha256(backend.to_str().encode()).hexdigest(), fingerprint(rest)
-    if known not in _keys:
-        _keys[known] = fingerprint([tokenizer_spec(tokenizer), *rest])
-    return _keys[known]
 
 
 def _check_size(model: Path, tokenizer: Any, size: int) -> None:

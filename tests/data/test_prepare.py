@@ -1,6 +1,5 @@
 import pickle
 import re
-from copy import copy
 from pathlib import Path
 
 import numpy as np
@@ -48,13 +47,13 @@ def test_a_system_prompt_that_all_rows_share_is_the_default(run, save, tokenizer
     system = 'Reply "{{ a }}" {# as #} {% JSON %}\n\\n\té'
     rows = [opened_with(system, row) for row in ROWS[:-1]]
     rows.append(opened_with(system if last == "same" else last, ROWS[-1]))
-    tokenizer, ask = copy(tokenizer), chat("Hello")
+    ask = chat("Hello")
 
     def prompt(system):
         return tokenizer.apply_chat_template(opened_with(system, ask)["messages"], tokenize=False)
 
     trained, plain, other = prompt(system), prompt(None), prompt("Another.")
-    run(save("a.jsonl", rows), tokenizer, eval_fraction=0)
+    tokenizer = run(save("a.jsonl", rows), eval_fraction=0).tokenizer
     assert prompt(None) == (trained if last == "same" else plain)
     assert (prompt(system), prompt("Another.")) == (trained, other)
 
@@ -110,7 +109,7 @@ def test_whatever_changes_the_tokens_is_not_served_from_the_store(run, save):
     splits = [
         run(path).train,
         run(path, qwen).train,
-        run(path, copy(qwen), template_kwargs={"enable_thinking": False}).train,
+        run(path, qwen, template_kwargs={"enable_thinking": False}).train,
         run(path, qwen, max_length=30).train,
         run(path, qwen, split_seed=1).train,
         run(path, qwen, tools=tools).train,
@@ -167,8 +166,8 @@ def test_the_tool_template_is_saved_with_the_tokenizer_also_on_reuse(run, save, 
     row = {"messages": [turn("user", "a"), turn("assistant", "", tool_calls=[call()])]}
     path = save("a.jsonl", [row | {"tools": [WEATHER]}])
     for _ in range(2):
-        tokenizer = family_tokenizer("smollm2")
-        (example,) = run(path, tokenizer).train.examples
+        data = run(path)
+        tokenizer, (example,) = data.tokenizer, data.train.examples
         tokenizer.save_pretrained(tmp_path / "model")
         text = load_tokenizer(tmp_path / "model").apply_chat_template(
             row["messages"], tools=[WEATHER], tokenize=False

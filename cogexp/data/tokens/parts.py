@@ -1,6 +1,6 @@
 """The parts of the data under one tokenizer, whose template is made to suit them all."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from copy import copy
 from typing import Any
 
@@ -8,7 +8,7 @@ from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
-from cogexp.data.examples import TRAINING, Split
+from cogexp.data.examples import TRAINING, Record, Split
 from cogexp.data.records.reading import warn_of
 from cogexp.data.records.shapes import system_of
 from cogexp.data.records.stage import Records
@@ -27,16 +27,8 @@ def tokenize_parts(
     pairs: bool = False,
 ) -> tuple[Any, dict[str, Split]]:
     """Also a copy of the tokenizer, whose template is replaced where it would lose some data."""
-    tokenizer = copy(tokenizer)
     if not all(records.counts.is_text for records in parts.values()):
-        features = {name for records in parts.values() for name in records.counts.features}
-        system = cfg.system
-        if not system and TRAINING in parts and (system := _shared_system(parts[TRAINING])):
-            console.say("All training rows have one system prompt: it becomes the model's default.")
-        for change in amend_template(
-            tokenizer, {*features, "training"}, cfg.template_kwargs, system
-        ):
-            console.say(change)
+        tokenizer = _suited(tokenizer, parts, cfg)
     splits, counts = {}, {}
     for name, records in parts.items():
         splits[name], counts[name] = tokenize(records, name, cfg, tokenizer, store, pairs)
@@ -52,11 +44,27 @@ def tokenize_parts(
     return tokenizer, splits
 
 
-def _shared_system(records: Records) -> str | None:
-    """The system prompt that opens every row. A model that never met another fails without it."""
-    prompts = (system_of(x["messages"]) if "messages" in x else "" for x, _ in records.stream())
-    first = next(prompts, "")
-    return first if first and all(prompt == first for prompt in prompts) else None
+def _suited(tokenizer: Any, parts: Mapping[str, Records], cfg: DataConfig) -> Any:
+    """What all training rows share is the default: a model that never met other fails without."""
+    features = {name for records in parts.values() for name in records.counts.features}
+    system, tools = cfg.system, None
+    if training := parts.get(TRAINING):
+        if not system and (system := _shared(training, lambda x: system_of(x["messages"]))):
+            console.say("All training rows have one system prompt: it becomes the model's default.")
+        if tools := _shared(training, lambda x: x.get("tools")):
+            console.say("All training rows list the same tools: they become the model's default.")
+    suited = copy(tokenizer)
+    for change in amend_template(
+        suited, {*features, "training"}, cfg.template_kwargs, system, tools
+    ):
+        console.say(change)
+    return suited
+
+
+def _shared(records: Records, part_of: Callable[[Record], Any]) -> Any:
+    values = ("messages" in record and part_of(record) for record, _ in records.stream())
+    first = next(values, None)
+    return first if first and all(value == first for value in values) else None
 
 
 def _nothing_left(

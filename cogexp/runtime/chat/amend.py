@@ -6,7 +6,7 @@ other chats as before.
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,14 @@ def amend_template(
     features: Collection[str],
     template_kwargs: Mapping[str, Any] | None = None,
     system: str | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
 ) -> list[str]:
     """Give `tokenizer` a template that shows all that the data holds. Returns what was changed.
 
     `features` has "system" where the data has system turns, "tools" where it lists tools,
     "calls" where it calls them, "results" where they answer, and "training" where it is learnt.
-    `system` becomes the system turn of every chat that has none, and `template_kwargs` are written
-    into the template.
+    `system` and `tools` become those of every chat that has none, and `template_kwargs` are
+    written into the template.
     """
 
     def shows(feature: str, call_id: str = probe.CALL_ID) -> bool:
@@ -44,6 +45,10 @@ def amend_template(
             )
         tokenizer.chat_template = _source("instruction")
         changes.append('The model has no chat template: using "### Instruction / ### Response".')
+    if tools and isinstance(tokenizer.chat_template, dict):  # a request without tools needs it too
+        tokenizer.chat_template = tokenizer.get_chat_template(tools=tools)
+    if {"tools", "training"} <= set(features):
+        _set(tokenizer, "tools", None)  # those that an earlier run's rows shared
     _pin(tokenizer, template_kwargs or {})
     # llama-server knows LFM2's template by these words, and then parses calls in no other form.
     if (
@@ -72,6 +77,8 @@ def amend_template(
         changes.append("The model's chat template takes only call ids of nine characters: adapted.")
     if system:
         _prepend(tokenizer, _source("default_system").replace("SYSTEM", literal(system)))
+    if tools:
+        _set(tokenizer, "tools", f"tools or {literal(list(tools))}")
     return changes
 
 
@@ -94,13 +101,15 @@ def _pin(tokenizer: Any, variables: Mapping[str, Any]) -> None:
         if render(tokenizer, chat, template_kwargs={name: theirs}) != usual
     }
     for name, value in (defaults | dict(variables)).items():
-        _set(tokenizer, name, value)
+        _set(tokenizer, name, literal(value))
 
 
-def _set(tokenizer: Any, name: str, value: Any) -> None:
+def _set(tokenizer: Any, name: str, expression: str | None) -> None:
+    """In place of an earlier run's value, which None only takes away."""
     start, end = f"{{#- pinned -#}}{{%- set {name} = ", " -%}{#- end -#}"
     earlier = re.compile(f"{re.escape(start)}.*?{re.escape(end)}")
-    _rewrite(tokenizer, lambda text: start + literal(value) + end + earlier.sub("", text))
+    line = start + expression + end if expression else ""
+    _rewrite(tokenizer, lambda text: line + earlier.sub("", text))
 
 
 def literal(value: Any) -> str:
@@ -112,6 +121,8 @@ def literal(value: Any) -> str:
         return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):
         return "[" + ", ".join(map(literal, value)) + "]"
+    if isinstance(value, float):  # its lexer reads no exponents
+        return f'("{value}" | float)' if "e" in str(value) else str(value)
     return "none" if value is None else json.dumps(value)
 
 

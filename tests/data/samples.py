@@ -6,7 +6,9 @@ import pytest
 
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import DataError
-from cogexp.data.records.reading import read_path
+from cogexp.data.read.rows import whole_request
+from cogexp.data.read.sources import find_sources
+from cogexp.data.records.reading import ReadCounts, read_items, read_path
 
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {
@@ -30,6 +32,12 @@ def call(arguments='{"city": "Oslo"}', name="weather"):
 
 def read(path, **keys):
     return list(read_path(DataConfig(path=str(path), **keys)))
+
+
+def counts_of(path, **keys):
+    request, counts = whole_request(str(path), DataConfig(path=str(path), **keys)), ReadCounts()
+    list(read_items(str(path), find_sources(str(path), request), request, counts))
+    return counts
 
 
 def refusal(path, **keys):

@@ -314,8 +314,9 @@ def test_call_ids_are_adapted_to_a_template_that_insists_on_nine_characters(save
 def test_one_system_prompt_is_trained_and_kept_in_the_template(family, save, store):
     tokenizer, system = family_tokenizer(family), 'Say "yes", {{ or }} \\n\nno.'
     cfg = DataConfig(save("a.jsonl", [chat("a", "b"), BRIEF]), eval_fraction=0, system=system)
-    plain, own = (tokenizer.decode(x.ids) for x in prepare(cfg, tokenizer, store).train.examples)
-    served = tokenizer.apply_chat_template(
+    data = prepare(cfg, tokenizer, store)
+    plain, own = (tokenizer.decode(x.ids) for x in data.train.examples)
+    served = data.tokenizer.apply_chat_template(
         [turn("user", "a")], tokenize=False, add_generation_prompt=True
     )
     assert plain.count(system) == 1

@@ -44,9 +44,9 @@ class TextFile:
             request.notes.append(f"{path.name} is empty.")
         return cls(path, encoding, head)
 
-    def open(self) -> TextIO:
-        """Every line end reads as \\n. A stray byte becomes a surrogate and fails its row."""
-        return io.TextIOWrapper(open_bytes(self.path), self.encoding, errors="surrogateescape")
+    def open(self, newline: str | None = None) -> TextIO:
+        """Line ends read as \\n by default. A stray byte becomes a surrogate and fails its row."""
+        return io.TextIOWrapper(open_bytes(self.path), self.encoding, "surrogateescape", newline)
 
 
 def _encoding(path: Path, request: Request) -> str:

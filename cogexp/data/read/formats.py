@@ -112,7 +112,7 @@ def _read_lines(file: TextFile) -> Iterator[Row]:
     """For a file of prompts."""
     with file.open() as stream:
         for number, line in enumerate(stream, 1):
-            yield Row(f"line {number}", {"text": line.strip()})
+            yield Row(f"line {number}", {"text": line.strip()}, written={"text": line.rstrip("\n")})
 
 
 def _break_in(text: str) -> int:
@@ -144,7 +144,8 @@ def _read_arrow(path: Path, head: bytes) -> Iterator[Row]:
 
 def rows_of(rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
     for number, row in enumerate(rows, 1):
-        yield Row(f"row {number}", {name: _without_padding(value) for name, value in row.items()})
+        cells = {name: _without_padding(value) for name, value in row.items()}
+        yield Row(f"row {number}", cells, written=row)
 
 
 def _without_padding(value: Any) -> Any:

@@ -78,7 +78,7 @@ def _row(where: str, value: Any) -> Row:
         return Row(where, value)
     if isinstance(value, list) and value and is_turn(value[0]):
         return Row(where, {"messages": value})
-    if isinstance(value, str):
+    if isinstance(value, str | None):
         return Row(where, {"text": value})
     return Row(where, BadRow('the row is not an object such as {"prompt": …, "response": …}'))
 

@@ -37,6 +37,7 @@ class Row:
     where: str  # such as "line 12"
     cells: Mapping[str, Any] | BadRow
     continues: bool = False  # this text goes on from the row before, in one document
+    written: Mapping[str, Any] | None = None  # as the file has it, where `cells` are tidied
 
 
 @dataclass
@@ -54,6 +55,11 @@ class Request:
     # The roles that a file's values showed. Other files of the same data take them over.
     guessed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_for_prediction(self) -> bool:
+        """Then every row counts, even an empty one, so that replies line up with the file."""
+        return not (self.needs_answer or self.may_lack_answer)
 
 
 def whole_request(path: str, cfg: DataConfig) -> Request:

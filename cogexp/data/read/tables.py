@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, TextIO
 
 from cogexp.core.errors import DataError
@@ -23,6 +23,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for one column, where a comma is text whether it is quoted or not
 # In prose, a line such as "question, answer" further down than this is a coincidence.
 _HEADER_WITHIN_LINES_OF_TEXT = 5
+_WORDS_IN_A_NAME = 3
 
 
 def header_score(cells: Cells, request: Request) -> int:
@@ -31,15 +32,31 @@ def header_score(cells: Cells, request: Request) -> int:
 
 
 def find_header(rows: Sequence[Cells], request: Request) -> int:
-    """The first row with most known names. Without any, the first that is as wide as the table."""
-
+    """Of the rows where a table may start, the first with most known names, or else a wide one."""
     widths = [sum(bool(cell.strip()) for cell in cells) for cells in rows]
+    named = set(map(simplify, request.cfg.columns.values())) - {""}
 
-    def rank(index: int) -> tuple[int, int, bool]:
-        score = header_score(rows[index], request)
-        if score == 1 and index and widths[index - 1] >= max(widths[index], 2):
-            score = 0  # inside a table, a cell that says "A" or "text" is data
-        return score, min(widths[index], 2), any(widths[index + 1 : index + 2])
+    def rank(index: int) -> tuple[bool, int, int, bool]:
+        cells, width = rows[index], widths[index]
+        score = header_score(cells, request)
+        is_named = bool(score) and not named.isdisjoint(map(simplify, cells))
+        if any(widths[:index]) and not may_follow_a_title(index, score, is_named):
+            return False, -1, 0, False
+        return is_named, score, min(width, 2), any(widths[index + 1 : index + 2])
+
+    def may_follow_a_title(index: int, score: int, is_named: bool) -> bool:
+        """Inside a table, a cell that says "Question" or "text" is data."""
+        cells, width, above = rows[index], widths[index], widths[:index]
+        if width < 2:
+            is_set_apart = not above[-1] or (index == 1 and (is_named or request.needs_answer))
+            return bool(score) and is_set_apart and sum(above) <= 4
+        below = [len(row) > 1 for row in rows[index + 1 :] if any(row)]
+        if 3 * sum(below) < 2 * len(below):  # the separator is part of a few texts
+            return False
+        if score == 2:
+            return width == 2 or index < 2 or min(above[-2:]) < width
+        is_prose = not score and any(cell.startswith(" ") for cell in cells)
+        return above[-1] < width and not is_prose
 
     return max(range(len(rows)), key=rank, default=0)
 
@@ -48,19 +65,36 @@ def name_cells(
     header: Cells, body: Iterable[tuple[str, Cells | BadRow]], request: Request, owner: str
 ) -> Iterator[Row]:
     names = _unique([" ".join(name.split()) for name in header])
+    as_written = _unique([name if name.strip() else "" for name in header])
     simple = [simplify(name) for name in header]
     repeats = 0
-    for where, cells in body:
+    for where, cells in _without_blank_end(body) if request.is_for_prediction else body:
         if isinstance(cells, BadRow):
             yield Row(where, cells)
-        elif _repeats_header(cells, simple):
+        elif not request.is_for_prediction and _repeats_header(cells, simple):
             repeats += 1
         else:
-            padded = [*cells, *[""] * (len(names) - len(cells))]
-            named = {name: _trim(cell) for name, cell in zip(names, padded, strict=False) if name}
-            yield Row(where, named)
+            tidy, written = {}, {}
+            columns = zip_longest(names, as_written, cells, fillvalue="")
+            for number, (name, own, cell) in enumerate(columns, 1):
+                written[own or f"column {number}"] = cell
+                if name or cell.strip():
+                    tidy[name or f"column {number}"] = _trim(cell)
+            yield Row(where, tidy, written=written)
     if repeats:
         request.notes.append(f"{owner} repeats its header further down: left out ({repeats:,}).")
+
+
+def _without_blank_end(
+    body: Iterable[tuple[str, Cells | BadRow]],
+) -> Iterator[tuple[str, Cells | BadRow]]:
+    """Spreadsheets save empty rows below a table. A lone "" is a cell that someone wrote."""
+    waiting = []
+    for where, cells in body:
+        waiting.append((where, cells))
+        if isinstance(cells, BadRow) or len(cells) == 1 or any(cells):
+            yield from waiting
+            waiting = []
 
 
 def note_title(above: Sequence[Cells], request: Request, owner: str) -> None:
@@ -88,6 +122,8 @@ def _unique(names: list[str]) -> list[str]:
 
 def _trim(cell: str) -> str:
     """Space around a cell cannot be seen in a spreadsheet. Indentation can, so it stays."""
+    if "\r" in cell:
+        cell = re.sub(r"\r\n?", "\n", cell)
     return cell.rstrip() if cell.startswith(("  ", "\t")) else cell.strip()
 
 
@@ -127,20 +163,35 @@ def read(file: TextFile, request: Request) -> Iterator[Row]:
     if not first:
         return
     index = find_header(first, request)
+    header, start = first[index], index + 1
     above = [cells for cells in first[:index] if not "".join(cells).startswith(("sep=", "```"))]
     note_title(above, request, file.path.name)
-    with file.open() as stream:
-        body = islice(_rows(stream, dialect, str(file.path)), index + 1, None)
-        checked = ((where, _fitting(cells, first[index], dialect)) for where, cells in body)
-        yield from name_cells(first[index], checked, request, file.path.name)
+    if request.is_for_prediction and _is_a_prompt(header, request):
+        request.notes.append(f"{file.path.name} has no header, so its first line is a row.")
+        header, start = ["text"], index
+    with file.open(newline="") as stream:
+        body: Iterator[tuple[str, Cells | BadRow]]
+        body = islice(_rows(stream, dialect, str(file.path)), start, None)
+        if request.is_for_prediction and len(header) > 1:  # an empty line has none of the cells
+            body = filter(lambda row: row[1] != [], body)
+        checked = ((where, _fitting(cells, header, dialect)) for where, cells in body)
+        yield from name_cells(header, checked, request, file.path.name)
+
+
+def _is_a_prompt(header: Cells, request: Request) -> bool:
+    is_long = len(header) == 1 and len(header[0].split()) > _WORDS_IN_A_NAME
+    return is_long and not header_score(header, request)
 
 
 def _dialect(head: str, request: Request) -> _Dialect:
-    def attempt(separator: str) -> tuple[tuple[int, int], str, Cells]:
+    def attempt(separator: str) -> tuple[tuple[bool, int, int], str, Cells]:
         rows = _Dialect(separator).first_rows(head)
         header = rows[find_header(rows, request)] if rows else []
         as_wide = sum(len(cells) == len(header) > 1 for cells in rows)
-        return (header_score(header, request), as_wide), separator, header
+        score = header_score(header, request)
+        is_one_name = score == len(header) == 1 and set(header[0]).isdisjoint(_SEPARATORS)
+        is_one_column = is_one_name and header == next(filter(None, rows))
+        return (score == 2 or is_one_column, as_wide, score), separator, header
 
     _, separator, header = max(map(attempt, _SEPARATORS), key=lambda outcome: outcome[0])
     if len(header) == 1:
@@ -162,7 +213,7 @@ def _quotes_are_text(file: TextFile, dialect: _Dialect) -> bool:
 def _rows(stream: TextIO, dialect: _Dialect, name: str) -> Iterator[tuple[str, Cells | BadRow]]:
     def lines() -> Iterator[str]:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARACTERS), ""), 1):
-            if len(line) == MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            if len(line) == MAX_ROW_CHARACTERS and not line.endswith(("\n", "\r")):
                 raise DataError(f"{name}, line {number}: {TOO_LARGE}. Split it.")
             yield line
 
@@ -190,7 +241,7 @@ def _took_in_rows(cells: Cells, dialect: _Dialect) -> bool:
 
     Text has tabs only as indentation. It has commas anywhere, so there only an inch mark tells.
     """
-    lines = dialect.separator.join(cells).split("\n")
+    lines = re.split(r"\r\n?|\n", dialect.separator.join(cells))
     whole = all(x.count(dialect.separator) == len(cells) - 1 > 0 and x[:1].strip() for x in lines)
     inches = rf"{re.escape(dialect.separator)}[\d.]+\Z"
     return whole and (dialect.separator == "\t" or any(re.search(inches, x) for x in cells))

@@ -183,5 +183,4 @@ def _text(cell: Any) -> str:
     if not isinstance(cell.value, str):
         return as_shown(cell.value, cell.number_format)
     # Excel writes a control character as _x000D_, and openpyxl leaves it so.
-    text = re.sub(r"_x(00[01][0-9A-F])_", lambda match: chr(int(match[1], 16)), cell.value)
-    return re.sub(r"\r\n?", "\n", text)
+    return re.sub(r"_x(00[01][0-9A-F])_", lambda match: chr(int(match[1], 16)), cell.value)

@@ -164,6 +164,12 @@ def check_chat(messages: list[Record]) -> None:
         raise BadRow("the chat has no assistant turn to train on", "Add the answer")
 
 
+def check_questions(messages: list[Record]) -> None:
+    for number, message in enumerate(messages, 1):
+        if message["role"] == "user" and not message["content"].strip():
+            raise BadRow(f"in turn {number}, the user's text is empty", "Fill it in")
+
+
 def _only_thinks(message: Record) -> bool:
     return message["role"] == "assistant" and not (message["content"] or "tool_calls" in message)
 
@@ -217,10 +223,8 @@ def _read_turn(turn: Any) -> list[Record]:
         return [_assistant_turn(turn, parts)]
     results = [part.value for part in parts if part.kind == RESULT]
     text = text_of([part for part in parts if part.kind != RESULT])
-    if text.strip():
+    if text.strip() or (role == "user" and not results):
         return [*results, {"role": role, "content": text}]
-    if role == "user" and not results:
-        raise BadRow("the user's text is empty", "Fill it in")
     return results
 
 

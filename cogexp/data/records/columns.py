@@ -5,7 +5,7 @@ Each is obeyed, or stops the run. Passing over one would teach the model a wrong
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -48,6 +48,7 @@ _SHAPES = {
     "instruction": (("instruction", "output"), ("input", "system", "history", "tools", "rejected")),
     "text": (("text",), ()),
 }
+ASKED = ("instruction", "input", "system", "history", "messages", "tools")
 _BESIDE_A_TASK = {"label", "labels", "summary", "role"}
 _KNOWN = {name for table in (ROLES, _FALLBACKS) for names in table.values() for name in names}
 _KNOWN |= {"label", "category", "intent"}
@@ -109,6 +110,15 @@ class Layout:
     columns: Mapping[str, str]  # role -> column name, or dotted path
     unused: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()  # the columns that can say that a row is not to be trained
+    joined: Mapping[str, Sequence[str]] = field(default_factory=dict)  # role -> those in "a+b"
+
+    def parts(self, role: str) -> Sequence[str]:
+        return self.joined.get(role) or ([self.columns[role]] if role in self.columns else [])
+
+    @cached_property
+    def asked(self) -> dict[str, str]:
+        """The columns that the model reads."""
+        return {} if self.shape == "text" else {r: x for r, x in self.columns.items() if r in ASKED}
 
     @cached_property
     def description(self) -> str:
@@ -123,14 +133,25 @@ class Layout:
 
 def count_known(names: Iterable[str], chosen: Mapping[str, str]) -> int:
     """How many of `names` have a meaning as columns."""
-    named = {simplify(part) for path in chosen.values() for part in (path, path.split(".")[0])}
+    named = {simplify(part) for path in chosen.values() for part in _named_in(path)}
     return len({simplify(name) for name in names if len(name) < 200} & (_KNOWN | named) - {""})
+
+
+def _named_in(path: str) -> list[str]:
+    return [path, *(part.split(".")[0] for part in path.split("+"))]
+
+
+def has_some(path: str, names: Iterable[str]) -> bool:
+    """Whether `names` has the column of a path, or one of those that it joins."""
+    return not set(map(simplify, _named_in(path))).isdisjoint(map(simplify, names))
 
 
 def recognise(names: Sequence[str], chosen: Mapping[str, str], needs_answer: bool = True) -> Layout:
     """The layout of a row with these columns. `chosen` is data.columns, and has the last word."""
-    given = {role: _locate(role, path, names) for role, path in chosen.items() if path}
-    free = [name for name in names if name not in given.values()]
+    joined = {role: _locate_all(role, path, names) for role, path in chosen.items() if path}
+    given = {role: "+".join(parts) for role, parts in joined.items()}
+    taken = {part for parts in joined.values() for part in parts}
+    free = [name for name in names if name not in taken]
     found = {role: _candidates(role, free) for role in ROLES if role not in chosen}
     found |= {role: [column] for role, column in given.items()}
     if not found.get("instruction") and "input" not in given:
@@ -152,11 +173,15 @@ def recognise(names: Sequence[str], chosen: Mapping[str, str], needs_answer: boo
             )
         if len(candidates) == 1:
             columns[role] = candidates[0]
-    used = {part for path in columns.values() for part in (path, path.split(".")[0])}
+    paths = [path for role, column in columns.items() for path in joined.get(role, [column])]
+    used = {part for path in paths for part in (path, path.split(".")[0])}
     rest = [name for name in names if name not in used]
     flags = [name for name in rest if simplify(name) in (*TRAINS, *MASKS, "kto_tag")]
     flags = found.get("keep", []) if "keep" in chosen else flags
-    return Layout(shape, columns, tuple(name for name in rest if name not in flags), tuple(flags))
+    unused = tuple(name for name in rest if name not in flags)
+    return Layout(
+        shape, columns, unused, tuple(flags), {r: joined[r] for r in joined if r in columns}
+    )
 
 
 def cell(cells: Mapping[str, Any], path: str) -> Any:
@@ -181,17 +206,31 @@ def _candidates(role: str, names: Sequence[str]) -> list[str]:
     return []
 
 
-def _locate(role: str, path: str, names: Sequence[str]) -> str:
+def _locate_all(role: str, path: str, names: Sequence[str]) -> list[str]:
+    """The columns in "title+body". A name may have a plus of its own, so the longest goes first."""
+    pieces, found = path.split("+"), []
+    while pieces:
+        for end in range(len(pieces), 0, -1):
+            if column := _locate("+".join(pieces[:end]), names):
+                break
+        else:
+            raise UnknownShape(
+                f"data.columns.{role}={path} names no column{f' {pieces[0]}' * ('+' in path)}. "
+                f"The columns are: {listed(names)}."
+            )
+        found, pieces = [*found, column], pieces[end:]
+    return found
+
+
+def _locate(path: str, names: Sequence[str]) -> str | None:
     first, dot, rest = path.partition(".")
-    for wanted, suffix in ((path, ""), (first, dot + rest)):
+    for wanted, suffix in [(path, ""), (first, dot + rest)][: 1 if "+" in rest else 2]:
         if wanted in names:
             return wanted + suffix
         for name in names:
-            if simplify(name) == simplify(wanted):
+            if simplify(name) == simplify(wanted) and name.count("+") >= wanted.count("+"):
                 return name + suffix
-    raise UnknownShape(
-        f"data.columns.{role}={path} names no column. The columns are: {listed(names)}."
-    )
+    return None
 
 
 def _shape(
@@ -229,9 +268,8 @@ def _shape(
     )
 
 
-def override(role: str, column: str) -> str:
-    plain = re.fullmatch(r"[A-Za-z0-9_.]+", column)
-    name = column if plain else simplify(column)
+def override(role: str, *columns: str) -> str:
+    name = "+".join(x if re.fullmatch(r"[A-Za-z0-9_.+]+", x) else simplify(x) for x in columns)
     if not name.isascii():  # Hydra takes other letters only in quotes
         return f"\"+data.columns.{role}='{name}'\""
     return f"+data.columns.{role}={name}"

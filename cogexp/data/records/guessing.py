@@ -17,6 +17,7 @@ Cells = Mapping[str, Any]
 ROWS_SURVEYED = 50_000
 _MOST_LABELS, _LONGEST_LABEL, _MOST_COLUMNS = 5000, 100, 64
 _LONG_DOCUMENT = 2000  # characters
+_WORDS_IN_A_TEXT = 2.5
 LABEL_NAMES = (
     *("label_text", "label_name", "label", "labels", "category", "class", "intent", "sentiment"),
     *("emotion", "topic", "tag"),
@@ -25,6 +26,9 @@ _BOOKKEEPING = re.compile(
     r"(.*_)?(u?u?id|idx|index|key|url|link|date|time|timestamp|created_at|file|filename|path|hash)"
     r"|split|licen[cs]e|meta(data)?|unnamed_\d+|"
 )
+# Scripts without spaces have a word in about every character.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\d_]\S*")
+_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d\S*( [A-Z]+)?$")
 _NAMES_ITS_ROW = re.compile(r"(.*_)?(name|title|source|author|version)")
 
 
@@ -64,8 +68,16 @@ class _Column:
         return repeats and not bookkeeping
 
     def could_be_text(self) -> bool:
-        worded = any(re.search(r"[^\W\d_]", text) for text in islice(self.values, 100))
+        """An "n/a" among amounts, or the T in a time, makes no text of a column."""
+        some = list(islice(self.values, 100))
+        worded = 2 * sum(bool(_WORD.search(x)) and not _TIME.match(x) for x in some) > len(some)
         return self.is_plain and worded and not _BOOKKEEPING.fullmatch(simplify(self.name))
+
+    @property
+    def words(self) -> float:
+        """In a cell, on average."""
+        counts = [len(_WORD.findall(text)) for text in islice(self.values, 100)]
+        return sum(counts) / max(len(counts), 1)
 
     def is_remark(self, rows: int) -> bool:
         """Mostly blank, or the same few words throughout: neither questions nor answers."""
@@ -121,7 +133,19 @@ def named_columns(names: Sequence[str], chosen: Mapping[str, str]) -> dict[str, 
 def only_text_column(rows: Iterable[Cells]) -> str | None:
     columns, count = _survey(rows)
     texts = [x for x in columns.values() if x.could_be_text() and not x.could_be_labels(count)]
+    texts = [x for x in texts if x.words >= _WORDS_IN_A_TEXT] or texts
     return texts[0].name if len(texts) == 1 else None
+
+
+def misnamed_roles(rows: Sequence[Cells], known: Mapping[str, str]) -> list[str]:
+    """Roles that a name suggests and the values belie: "user" may say who asked, and not what."""
+    if simplify(known.get("instruction", "")) != "user":
+        return []
+    columns, _ = _survey(rows)
+    others = [x for x in columns.values() if x.name not in known.values() and x.could_be_text()]
+    who = columns[known["instruction"]]
+    is_a_name = who.is_plain and who.words < _WORDS_IN_A_TEXT
+    return ["instruction"] if is_a_name and any(x.words >= _WORDS_IN_A_TEXT for x in others) else []
 
 
 def has_spare_text(rows: Iterable[Cells], unused: Sequence[str]) -> bool:

@@ -5,15 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice, product
+from itertools import islice
 from typing import Any
 
+from cogexp.core.config.data import ROLES
 from cogexp.core.errors import DataError
 from cogexp.data.read.rows import BadRow, Request, as_text, is_blank, simplify
 from cogexp.data.records import guessing
-from cogexp.data.records.columns import Layout, UnknownShape, override, recognise, truth
+from cogexp.data.records.columns import Layout, UnknownShape, has_some, override, recognise, truth
 
 Cells = Mapping[str, Any]
+_BESIDE_A_QUESTION = ("input", "system", "history")
 
 
 def layouts_of(
@@ -59,7 +61,7 @@ class Layouts:
     ) -> None:
         """`again` reads the file from its start once more."""
         self._request, self._path = request, path
-        self._chosen: Mapping[str, str] = request.cfg.columns
+        self._chosen = dict(request.cfg.columns)
         self._for_names = lru_cache(maxsize=1024)(self._choose)
         self._usual: Layout | None = None
         self._labels: set[str] = set()
@@ -67,7 +69,7 @@ class Layouts:
         if not first:
             return
         seen = [names for names, _ in Counter(map(tuple, first)).most_common()]
-        failure = self._take_first_that_fits(seen)
+        failure = self._take_first_that_fits(seen, first)
         if self._may_be_labelled():
             self._guess(seen[0], again)
         if self._usual is None:
@@ -88,20 +90,45 @@ class Layouts:
             return layout
         return self._with_verdict(layout, cells)
 
-    def _take_first_that_fits(self, seen: Sequence[Sequence[str]]) -> UnknownShape | None:
-        request, failures = self._request, []
-        mappings: list[Mapping[str, str]] = [request.guessed] if request.guessed else []
-        mappings += [self._chosen, {}] if request.may_have_other_columns else [self._chosen]
-        for chosen, names in product(mappings, seen):
-            try:
-                self._usual, self._chosen = recognise(names, chosen, request.needs_answer), chosen
-                return None
-            except UnknownShape as error:
-                failures += [error] if chosen is not request.guessed else []
-        return failures[0]
+    def _take_first_that_fits(
+        self, seen: Sequence[Sequence[str]], first: Sequence[Cells]
+    ) -> UnknownShape | None:
+        request, failure = self._request, None
+        for chosen in self._mappings(seen[0]):
+            known = guessing.named_columns(seen[0], chosen)
+            unset = guessing.misnamed_roles(first, known)
+            self._chosen = dict.fromkeys(unset, "") | chosen
+            if request.is_for_prediction:  # what these hold must not matter
+                self._chosen |= {"output": "", "rejected": ""}
+            for names in seen:
+                try:
+                    self._usual = recognise(names, self._chosen, request.needs_answer)
+                    return None
+                except UnknownShape as error:
+                    failure = failure or (error if chosen is not request.guessed else None)
+        return failure
+
+    def _mappings(self, names: Sequence[str]) -> Iterator[dict[str, str]]:
+        """What data.columns might be for this file, from the likeliest down."""
+        request, chosen = self._request, self._request.cfg.columns
+        if request.guessed:
+            yield request.guessed
+        if not request.may_have_other_columns:
+            yield chosen
+            return
+        asking = chosen.get("instruction", "")
+        if request.is_for_prediction and asking and has_some(asking, names):
+            # Where the question's name was its own, so are those of the columns beside it.
+            others = () if simplify(asking) in ROLES["instruction"] else _BESIDE_A_QUESTION
+            there = {role: path for role, path in chosen.items() if has_some(path, names)}
+            yield dict.fromkeys([*others, *chosen], "") | there
+            return
+        yield from (chosen, {})
 
     def _may_be_labelled(self) -> bool:
-        if self._chosen.keys() & {"text", "messages", "output"}:
+        if any(self._chosen.get(role) for role in ("text", "messages", "output")):
+            return False
+        if self._request.is_for_prediction and self._chosen.get("instruction"):
             return False
         usual = self._usual
         return usual is None or (

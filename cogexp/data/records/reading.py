@@ -26,7 +26,7 @@ from cogexp.data.read.rows import (
 from cogexp.data.read.sources import Source, find_sources
 from cogexp.data.records.calls import read_tool_list
 from cogexp.data.records.chats import check_chat
-from cogexp.data.records.columns import Layout
+from cogexp.data.records.columns import ASKED, Layout
 from cogexp.data.records.layouts import layouts_of
 from cogexp.data.records.shapes import is_kept, lacks_answer, opened, to_record, way_in
 
@@ -68,7 +68,7 @@ class Item:
     json: bytes
     source: str
     continues: bool
-    cells: Any  # the row as it was read
+    cells: Any  # the row as the file has it
 
     def digest(self) -> int:
         return _digest(self.json)
@@ -125,7 +125,7 @@ def _has_chats(source: Source, request: Request) -> bool:
 def _read_source(
     source: Source, tools: list[Record], request: Request, counts: ReadCounts
 ) -> Iterator[Item]:
-    rows = _without_blanks(source.rows(), counts)
+    rows = source.rows() if request.is_for_prediction else _without_blanks(source.rows(), counts)
     first = list(_first_rows(rows))
     way = (
         way_in(sound[0], request.cfg.columns, request.needs_answer)
@@ -160,6 +160,7 @@ def _read_source(
             return bool(read(row))
         return False
 
+    last = None
     for row in chain(first, rows):
         try:
             item, layout = read(row)
@@ -177,7 +178,9 @@ def _read_source(
                 f"{source.path}, {row.where}: plain text and questions with answers are mixed. "
                 "Name the files of one kind, with a glob such as '*.jsonl'."
             )
-        _count(item, layout.description, counts)
+        if layout is not last:
+            _note_layout(last := layout, request.cfg, counts)
+        _count(item, counts)
         counts.labelled = counts.labelled or layouts.has_labels
         yield item
 
@@ -218,7 +221,8 @@ def _record(row: Row, layout: Layout, tools: list[Record], request: Request) -> 
     assert not isinstance(row.cells, BadRow)
     if row.continues:  # inside a document, even a passage of blank lines is kept
         return {"text": as_text(row.cells["text"])}
-    record = to_record(row.cells, layout, request.needs_answer and not request.may_lack_answer)
+    needs_answer = request.needs_answer and not request.may_lack_answer
+    record = to_record(row.cells, layout, needs_answer, request.is_for_prediction)
     if request.may_lack_answer and "messages" in record and not lacks_answer(record):
         check_chat(record["messages"])
     if "messages" in record:
@@ -234,7 +238,8 @@ def _item(row: Row, record: Record, name: str) -> Item:
     if len(text) > MAX_ROW_CHARACTERS:
         raise BadRow(TOO_LARGE, "Split it")
     try:
-        return Item(record, text.encode(), f"{name}, {row.where}", row.continues, row.cells)
+        cells = row.written or row.cells
+        return Item(record, text.encode(), f"{name}, {row.where}", row.continues, cells)
     except UnicodeEncodeError as error:
         before = re.sub(r".*\"", "", text[max(0, error.start - 20) : error.start])
         raise BadRow(
@@ -243,11 +248,17 @@ def _item(row: Row, record: Record, name: str) -> Item:
         ) from error
 
 
-def _count(item: Item, shape: str, counts: ReadCounts) -> None:
+def _note_layout(layout: Layout, cfg: DataConfig, counts: ReadCounts) -> None:
+    if layout.description not in counts.shapes and len(counts.shapes) < 3:
+        counts.shapes.append(layout.description)
+    if not counts.asked or ("messages" in counts.asked) == (layout.shape == "chat"):
+        ignored = {role: "" for role in ASKED if cfg.columns.get(role) == ""}
+        counts.asked = ignored | layout.asked | counts.asked
+
+
+def _count(item: Item, counts: ReadCounts) -> None:
     counts.rows += 1
     counts.is_text = "text" in item.record
-    if shape not in counts.shapes and len(counts.shapes) < 3:
-        counts.shapes.append(shape)
     found = ["tools"] if "tools" in item.record else []
     for turn in item.record.get("messages", ()):
         if "tool_calls" in turn:
@@ -261,20 +272,20 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def reading_lines(path: str, counts: ReadCounts, duplicates: int) -> list[str]:
+def reading_lines(path: str, counts: ReadCounts, duplicates: int) -> Iterator[str]:
+    """The lines to say. After the last, it warns of skipped rows, so that the run keeps that."""
     facts = [f"{counted(counts.rows, 'row')} read", counted(duplicates, "duplicate")]
     if counts.blank:
         facts.append(f"{counted(counts.blank, 'blank row')} left out")
     if counts.unwanted:
         facts.append(f"{counted(counts.unwanted, 'row')} left out as marked not to be trained")
-    lines = [f"{path}: {', '.join(facts)}. Shape: {'; '.join(counts.shapes)}."]
-    lines += [f"  {note}" for note in counts.notes[:5]]
+    yield f"{path}: {', '.join(facts)}. Shape: {'; '.join(counts.shapes)}."
+    yield from (f"  {note}" for note in counts.notes[:5])
     if len(counts.notes) > 5:
-        lines.append(f"  {counted(len(counts.notes) - 5, 'more note')} like these.")
+        yield f"  {counted(len(counts.notes) - 5, 'more note')} like these."
     if counts.bad.count:
         skipped = counted(counts.bad.count, "bad row")
-        lines.append(f"Warning: {skipped} skipped. The first is {counts.bad.first}.")
-    return lines
+        console.warn(f"{skipped} skipped. The first is {counts.bad.first}.")
 
 
 def warn_of(tally: Tally, part: str, problem: str) -> None:

@@ -11,20 +11,23 @@ from cogexp.data.records.chats import (
     are_parts,
     as_turns,
     check_chat,
+    check_questions,
     is_turn,
     read_parts,
     read_turns,
     text_of,
 )
-from cogexp.data.records.columns import Layout, UnknownShape, allows, cell, recognise
+from cogexp.data.records.columns import Layout, UnknownShape, allows, cell, has_some, recognise
 
 Cells = Mapping[str, Any]
 _DEEPEST = 3
 
 
-def to_record(cells: Mapping[str, Any], layout: Layout, needs_answer: bool = True) -> Record:
+def to_record(
+    cells: Cells, layout: Layout, needs_answer: bool = True, may_be_empty: bool = False
+) -> Record:
     """In preference data the chosen answer ends `messages`, and `rejected` is the other ending."""
-    row = _Cells(cells, layout)
+    row = _Cells(cells, layout, may_be_empty)
     if layout.shape == "text":
         if isinstance(text := row.required("text"), dict | list):
             raise BadRow(f'"{layout.columns["text"]}" is a list or an object, not text')
@@ -40,6 +43,8 @@ def to_record(cells: Mapping[str, Any], layout: Layout, needs_answer: bool = Tru
         record |= _pair(record["messages"], rejected)
     if needs_answer:
         check_chat(record["messages"])
+    if not may_be_empty:
+        check_questions(record["messages"])
     if tools := row.listed("tools", read_tools):
         record["tools"] = tools
     return record
@@ -71,16 +76,24 @@ def is_kept(cells: Mapping[str, Any], layout: Layout) -> bool:
 class _Cells:
     cells: Mapping[str, Any]
     layout: Layout
+    may_be_empty: bool
 
     def get(self, role: str) -> Any:
-        columns = self.layout.columns
-        value = cell(self.cells, columns[role]) if role in columns else None
+        if role not in self.layout.columns:
+            return None
+        column, parts = self.layout.columns[role], self.layout.joined.get(role, ())
+        value = cell(self.cells, column)
+        if len(parts) > 1 and column not in self.cells:
+            texts = (_text(cell(self.cells, part)) for part in parts)
+            value = "\n\n".join(text for text in texts if text.strip())
         return None if is_blank(value) else value
 
     def required(self, role: str) -> Any:
         if (value := self.get(role)) is None:
             column = self.layout.columns[role]
-            there = column.split(".")[0] in self.cells or column in self.cells
+            there = has_some(column, self.cells)
+            if self.may_be_empty and (there or all(map(is_blank, self.cells.values()))):
+                return [{"role": "user", "content": ""}] if role == "messages" else ""
             raise BadRow(f'"{column}" is {"empty" if there else "missing"}', "Fill it in")
         return value
 
@@ -112,7 +125,7 @@ def _question(row: _Cells) -> list[Record]:
         if context is not None:
             raise BadRow("the instruction is a chat, so the input has no place", "Merge them")
         return [*history, *_untrained(read_turns(turns, "instruction"))]
-    parts = [_text(part) for part in (instruction, context) if part is not None]
+    parts = [_text(part) for part in (instruction, context) if part not in (None, "")]
     return [*history, {"role": "user", "content": "\n\n".join(parts)}]
 
 

@@ -1,21 +1,34 @@
-"""What a finished run, and a finished sweep, send to the logger."""
+"""What a finished run, and a finished sweep, send to the logger: what is listed here, no more."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import re
+from collections.abc import Iterable, Sequence
+from copy import deepcopy
+from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from cogexp.core.loggers import Logger
 from cogexp.core.loggers.logger import flatten
+from cogexp.core.loggers.privacy import HIDDEN, hosts_only, shareable, spells_out
 from cogexp.core.results import QuantResult, RunResult
-from cogexp.core.runs import load_run
+from cogexp.core.runs import Run, load_run
+from cogexp.report.advice import advise
 from cogexp.report.charts import all_charts
 from cogexp.report.comparison import Comparison, flat_rows
+from cogexp.report.model_card import picked_file
+from cogexp.report.page import write_page
 from cogexp.report.replies import across_answers
-from cogexp.select.rows import FILE, Row, build_rows
+from cogexp.select.rows import FILE, Row, build_rows, level_name
+from cogexp.select.settings import FOLDER
 
 _SAMPLE_REPLIES = 16
 _REPLY_FIELDS = ("id", "prompt", "expected", "reply", "correct", "reason")
+# Figures under names that cogexp or a scorer gave. Those of `fields` are named by the user's JSON.
+_FIGURE = re.compile(r"(general\.)?(\w+|(scores|failures|text)\..+)")
+_WORDS = ("kind", "level", "method", "shape", "verdict", "findings", "eval_data")
+# An error can quote anything: a row, a token, a server's answer.
+_ERROR = "The cause is in the run's result.json."
 
 
 def log_run(logger: Logger, folder: Path) -> None:
@@ -25,19 +38,21 @@ def log_run(logger: Logger, folder: Path) -> None:
     run = load_run(folder)
     if run.result.status != "ok":
         logger.mark_failed()
-    logger.summary(_summary(run.result))
+    _withhold_messages(run)
+    logger.summary(_summary(run))
     if not run.result.quants:
         return
     rows = [row for row in build_rows([run]) if not row.is_trouble]
-    logger.table("levels", *_filled(*flat_rows(rows)))
-    if replies := _sample_replies(rows):
+    logger.table("levels", *_table(rows, logger.with_examples))
+    if logger.with_examples and (replies := _sample_replies(rows)):
         logger.table("replies", ["level", *_REPLY_FIELDS], replies)
     for row in rows:
         if row.path is not None:
             logger.upload("gguf", row.path.stem, row.path)
 
 
-def _summary(result: RunResult) -> dict[str, Any]:
+def _summary(run: Run) -> dict[str, Any]:
+    result, is_search = run.result, run.config.get("shrink.search")
     summary: dict[str, Any] = {"status": result.status, "error": result.error}
     summary |= _figures(asdict(result.untrained), "untrained/")
     summary |= {f"untrained/{name}": x.value for name, x in result.untrained.scores.items()}
@@ -46,25 +61,65 @@ def _summary(result: RunResult) -> dict[str, Any]:
         summary["parameters"] = train.parameters
         summary |= _figures(asdict(train), "training/")
     for quant in result.quants:
-        summary |= _file_figures(quant, f"{quant.level}/")
-    if result.quants:
-        # Under one name in every job, so that a plot across a sweep needs no setting up.
-        last = result.quants[-1]
-        summary |= {"gguf/level": last.level, **_file_figures(last, "gguf/")}
+        name = level_name(quant).replace(" ", "_") if is_search else quant.level
+        summary |= _file_figures(quant, f"{name}/")
+    pick = _pick_of(result)
+    if pick:
+        summary |= _quoted(*pick, "pick/")
+    # Under one name in every job, so that a plot across a sweep needs no setting up.
+    if pick and (is_search or _levels_asked(run) != 1):
+        summary |= _quoted(*pick, "gguf/")
+    elif result.quants and not is_search:
+        summary |= _quoted(result.quants[-1], "eval", "gguf/")
     return summary
 
 
+def _levels_asked(run: Run) -> int:
+    asked = run.config.get("gguf_eval.quant") or []
+    listed = len(asked) if isinstance(asked, list) else 1
+    return listed + bool(run.config.get("gguf_eval.target_mb"))
+
+
+def _pick_of(result: RunResult) -> tuple[QuantResult, str] | None:
+    file = picked_file(result)
+    return (file, result.pick.split) if file and result.pick else None
+
+
+def _quoted(quant: QuantResult, split: str, prefix: str) -> dict[str, Any]:
+    words = {"level": quant.level, "shape": quant.shape, "split": split}
+    return {prefix + key: word for key, word in words.items()} | _file_figures(quant, prefix)
+
+
 def _file_figures(quant: QuantResult, prefix: str) -> dict[str, Any]:
-    values = {**asdict(quant), "size_mb": quant.bytes / 1e6, "test": None}
-    return _figures(values | {name: x.value for name, x in quant.scores.items()}, prefix)
+    values = {**asdict(quant), "size_mb": quant.bytes / 1e6}
+    scores = {prefix + name: score.value for name, score in quant.scores.items()}
+    return _figures(values, prefix) | scores
 
 
 def _figures(values: dict[str, Any], prefix: str) -> dict[str, Any]:
     return {
         prefix + key.replace(".", "/"): value
         for key, value in flatten(values).items()
-        if isinstance(value, int | float)
+        if _are_figures(key, [value])
     }
+
+
+def _are_figures(key: str, values: Iterable[Any]) -> bool:
+    return bool(_FIGURE.fullmatch(key)) and all(isinstance(x, int | float | None) for x in values)
+
+
+def _table(rows: Sequence[Row], with_examples: bool) -> tuple[list[str], list[list[Any]]]:
+    """The columns that may be shown, and are not empty throughout."""
+    names, cells = flat_rows(rows)
+    kept = {
+        name: column
+        for name, column in zip(names, zip(*cells, strict=True), strict=True)
+        if any(cell is not None for cell in column)
+        if name in (*rows[0].settings, *_WORDS)
+        or _are_figures(name, column)
+        or (with_examples and name.startswith("fields."))
+    }
+    return list(kept), [list(row) for row in zip(*kept.values(), strict=True)]
 
 
 def _sample_replies(rows: Sequence[Row]) -> list[list[Any]]:
@@ -85,26 +140,66 @@ def _sample_replies(rows: Sequence[Row]) -> list[list[Any]]:
     ]
 
 
-def log_comparison(logger: Logger, comparison: Comparison, page: Path) -> None:
+def log_comparison(logger: Logger, comparison: Comparison, page: Path | None = None) -> None:
     if not logger.active:
         return
-    logger.table("comparison", *_filled(*flat_rows(comparison.rows)))
-    for data, chart in all_charts(comparison):
+    shown = _for_outsiders(comparison, logger.with_examples)
+    logger.table("comparison", *_table(shown.rows, logger.with_examples))
+    for data, chart in all_charts(shown):
         logger.image(f"charts/{chart.name}" + (f"_{data}" if data else ""), chart.png())
-    logger.html("report", page.read_text(encoding="utf-8"))
-    statuses = [run.result.status for run in comparison.runs]
+    if logger.with_examples:
+        with TemporaryDirectory(prefix="cogexp-") as folder:
+            logger.html("report", write_page(shown, Path(folder)).read_text(encoding="utf-8"))
+    statuses = [run.result.status for run in shown.runs]
     summary: dict[str, Any] = {"jobs": len(statuses), "jobs_failed": statuses.count("failed")}
-    for ranking, advice in comparison.picks:
+    for ranking, advice in shown.picks:
         prefix = f"pick_{ranking.data}/" if ranking.data else "pick/"
-        words = {"status": advice.status, "reason": advice.reason}
+        words = {"status": advice.status, "reason": advice.reason if logger.with_examples else None}
         if pick := ranking.pick:
-            words |= {"name": pick.name, "level": pick.level, "path": str(pick.path)}
-            summary |= _file_figures(pick.scores, prefix)
+            words |= {"name": pick.name, "path": pick.path and str(pick.path)}
+            summary |= _quoted(*_as_picked(pick), prefix)
         summary |= {prefix + key: value for key, value in words.items()}
     logger.summary(summary)
 
 
-def _filled(columns: list[str], rows: list[list[Any]]) -> tuple[list[str], list[list[Any]]]:
-    """Without the columns that are empty throughout."""
-    kept = [at for at in range(len(columns)) if any(row[at] is not None for row in rows)]
-    return [columns[at] for at in kept], [[row[at] for at in kept] for row in rows]
+def _as_picked(row: Row) -> tuple[QuantResult, str]:
+    """A sweep's pick need not be its own job's."""
+    own, file = _pick_of(row.run.result), row.scores
+    if own and own[0].path == file.path:
+        return own
+    return (replace(file, **vars(file.test)), "test") if file.test else (file, "eval")
+
+
+def _for_outsiders(comparison: Comparison, with_examples: bool) -> Comparison:
+    """A copy from which any table, chart or page can be made: names and legends quote settings."""
+    shown = deepcopy(comparison)
+    seen: dict[str, list[Any]] = {}
+
+    def filtered(settings: dict[str, Any]) -> dict[str, Any]:
+        allowed = {}
+        for key, value in settings.items():
+            [(name, safe)] = shareable({key: value}, with_examples).items() or [(key, None)]
+            if safe != value or (key == FOLDER and "=" in value):
+                values = seen.setdefault(key, [])  # numbered, so that charts keep them apart
+                values += [value] * (value not in values)
+                safe = f"hidden {values.index(value) + 1}"
+            allowed[name] = safe
+        return allowed
+
+    starts = (row.start for row in shown.rows if row.start)
+    for holder in (*dict.fromkeys([*shown.rows, *starts]), *shown.seeds):
+        holder.settings = filtered(holder.settings)
+    shown.keys = list(shown.rows[0].settings)
+    for run in shown.runs:
+        _withhold_messages(run)
+        config, run.config = run.config, shareable(run.config, with_examples)
+        if spells_out(str(run.folder), config, run.config):
+            run.folder = Path(HIDDEN)
+    shown.picks = [(ranking, advise(ranking, shown.rows)) for ranking, _ in shown.picks]
+    return shown
+
+
+def _withhold_messages(run: Run) -> None:
+    run.result.error, run.result.warnings = run.result.error and _ERROR, []
+    for example in run.examples:
+        example.reason = example.reason and hosts_only(example.reason)  # it may name a judge

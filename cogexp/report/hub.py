@@ -15,6 +15,8 @@ from cogexp.models.source import ADAPTER_CONFIG
 from cogexp.report.model_card import model_card
 
 _WEIGHTS = (".gguf", ".safetensors", ".bin")
+# What `save_pretrained` writes. Checkpoints, logs and examples may lie beside it.
+_OF_A_MODEL = (*_WEIGHTS, ".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", "README.md")
 
 
 def check_hub(cfg: HubConfig) -> None:
@@ -51,7 +53,6 @@ def push_model(folder: Path, cfg: HubConfig) -> str:
 
 
 def _model_files(folder: Path) -> dict[str, Path]:
-    # Checkpoints, logs and examples may lie beside a model, and are not for publishing.
     paths = [
         *folder.glob("*"),
         *folder.glob("adapter/*"),
@@ -61,7 +62,7 @@ def _model_files(folder: Path) -> dict[str, Path]:
         path.relative_to(folder).as_posix(): path
         for path in sorted(paths)
         if path.is_file() and not path.name.startswith(".") and path.name != ENTRY_FILE
-        if path.suffix not in (".jsonl", ".log", ".csv", ".html")
+        if path.name.endswith(_OF_A_MODEL)
     }
     if not any(name.endswith(_WEIGHTS) for name in files):
         raise CogexpError(f"{folder} holds no saved model, so there is nothing to push.")

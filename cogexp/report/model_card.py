@@ -1,14 +1,16 @@
-"""The README of a model on the Hub. It holds figures, and never examples or local paths."""
+"""The README of a model on the Hub. It holds figures and settings, and no local paths."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from cogexp.core import console
 from cogexp.core.files import write_text
+from cogexp.core.loggers.privacy import HIDDEN, shareable
 from cogexp.core.metrics import describe, measured
-from cogexp.core.results import CARD_FILE, CARD_MARK, RunResult, is_card
+from cogexp.core.results import CARD_FILE, CARD_MARK, QuantResult, RunResult, is_card
 from cogexp.core.runs import Run
 from cogexp.report.columns import fallback_note, with_untrained
 from cogexp.select.rows import level_name
@@ -23,7 +25,7 @@ def write_card(run: Run) -> None:
     path = run.folder / CARD_FILE
     if path.exists() and not is_card(path):  # the user's own
         path = run.folder / "MODEL_CARD.md"
-    files = [Path(quant.path).name for quant in run.result.quants]
+    files = [Path(quant.path).name for quant in run.result.quants if quant.path]
     files += [file.name for file in run.folder.glob("model/config.json")]
     write_text(path, model_card(None, files, run))
     if (run.folder / "adapter").is_dir():
@@ -45,13 +47,17 @@ def model_card(repo_id: str | None, files: Sequence[str], run: Run | None = None
         tags=["cogexp", *["gguf"] * any(name.endswith(".gguf") for name in files)],
     )
     origin = f"Fine-tuned from [{base}](https://huggingface.co/{base})" if base else "Trained"
-    data = Path(show(run.config.get("data.path"))).stem if run else ""
+    data = Path(_settings(run).get("data.path", "one task")).stem if run else ""
     title = repo_id.rpartition("/")[2] if repo_id else f"A model for {_plain(data)}"
     parts = [front, f"# {title}", f"{origin} {CARD_MARK}"]
     if run is not None:
         if licence := run.result.origin.license:
             parts[-1] += f" The base model's licence is {_plain(licence)}."
-        parts += [*_pick(run.result), *_scores(run.result), *_prompt(run), *_training(run)]
+        parts += [*_pick(run.result), *_scores(run.result)]
+        # The prompt holds the user's system prompt and tools.
+        if repo_id is None or run.config.get("logger.upload_examples") is True:
+            parts += _prompt(run)
+        parts += _training(run)
     parts += _usage(repo_id, files, run)
     return "\n\n".join(parts) + "\n"
 
@@ -69,14 +75,28 @@ def _base_model(run: Run) -> str | None:
     return name if _HUB_ID.fullmatch(name) and not Path(name).exists() else None
 
 
+def _settings(run: Run) -> dict[str, str]:
+    return {key: show(value) for key, value in shareable(run.config).items() if value != HIDDEN}
+
+
+def picked_file(result: RunResult) -> QuantResult | None:
+    """The pick's entry, with the pick's own scores. Those of 0.2.0 have none."""
+    for quant in result.quants:
+        if result.pick and quant.path == result.pick.path:
+            return replace(quant, scores=result.pick.scores or quant.scores)
+    return None
+
+
 def _pick(result: RunResult) -> list[str]:
-    quant = next((x for x in result.quants if result.pick and x.path == result.pick.path), None)
+    quant = picked_file(result)
     if result.pick is None or quant is None:
         return []
     metric = describe(result.pick.metric, result.quants)
+    is_test = result.pick.split == "test"
+    rows = " on test rows." if is_test else ". That is a validation figure: those rows chose it."
     return [
         f"**Pick: `{Path(quant.path).name}`**, {console.size(quant.bytes)}, with a "
-        f"{_plain(metric.title)} of {metric.estimate(quant)}.",
+        f"{_plain(metric.title)} of {metric.estimate(quant)}{rows}",
         *["It was shrunk for this one task, and is good for nothing else."] * bool(quant.shape),
     ]
 
@@ -92,18 +112,17 @@ def _prompt(run: Run) -> list[str]:
 def _scores(result: RunResult) -> list[str]:
     if not result.quants:
         return []
-    scores = with_untrained(result)
+    kept = [quant for quant in result.quants if quant.path]
+    scores = with_untrained(replace(result, quants=kept))
     # Speed describes the machine, and not the file.
     columns = [column for column in measured(scores) if not column.key.endswith("_per_s")]
     rows = [[level_name(quant), *(column.cell(quant) for column in columns)] for quant in scores]
     count = result.quants[0].examples
-    note = (
-        f"Each file was scored in llama.cpp on {f'{count:,} ' if count else ''}held-out examples."
-    )
+    note = f"Each file was scored in llama.cpp on {f'{count:,} ' if count else ''}validation rows."
     return [
         "## Files",
         _table(["level", *(column.column for column in columns)], rows),
-        " ".join(filter(None, [note, fallback_note(result.quants)])),
+        " ".join(filter(None, [note, fallback_note(kept)])),
         "\n".join(f"- **{_plain(column.column)}**: {column.meaning}" for column in columns[1:]),
     ]
 
@@ -112,9 +131,10 @@ def _training(run: Run) -> list[str]:
     train = run.result.train
     if train is None:
         return []
-    facts = {"data": Path(show(run.config.get("data.path"))).name}
+    settings = _settings(run)
+    facts = {"data": Path(settings.get("data.path", "")).name}
     facts |= {"steps": f"{train.steps:,}", "tokens": f"{train.tokens:,}"}
-    facts |= {key: show(run.config.get(key)) for key in _TRAINING_KEYS}
+    facts |= {key: settings.get(key, "") for key in _TRAINING_KEYS}
     if train.eval_loss_before is not None and train.eval_loss is not None:
         facts["held-out loss"] = f"{train.eval_loss_before:.4f} before, {train.eval_loss:.4f} after"
     return ["## Training", _table(["", "value"], [[k, v] for k, v in facts.items() if v])]

@@ -14,6 +14,7 @@ class LoggerConfig(Section):
     name: str = one_of("wandb", "mlflow", "none")
     group: str | None = None  # None: a sweep's jobs are grouped under the sweep's name
     tags: Any = field(default_factory=list)  # a list of words, or a mapping
+    upload_examples: bool = False  # the user's rows, replies to them, and the report
     upload_checkpoints: bool = False
     upload_gguf: bool = False
 

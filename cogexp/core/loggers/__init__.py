@@ -5,8 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from cogexp.core.config.publishing import LoggerConfig
-from cogexp.core.loggers.logger import Backend, Logger, RunInfo, warn_of_outage
+from cogexp.core.loggers.logger import Backend, Logger, RunInfo, flatten, warn_of_outage
+from cogexp.core.loggers.privacy import shareable, spells_out
 from cogexp.core.loggers.to_mlflow import MlflowBackend, import_mlflow
 from cogexp.core.loggers.to_wandb import WandbBackend
 
@@ -39,7 +42,15 @@ def open_logger(
     With `announce`, it ends by saying where to see the run, and any others under `folder`.
     """
     check_logger(cfg)
-    logger = _start(cfg, RunInfo(folder.absolute(), config, name, cfg.group or group, job_type))
+    folder, config = folder.absolute(), _as_written(config, folder)
+    shown = shareable(config, cfg.upload_examples)
+
+    def allowed(text: str | None) -> str | None:
+        return None if text and spells_out(text, config, shown) else text
+
+    name = allowed(name) or (f"job {folder.name}" if folder.name.isdecimal() else None)
+    group = cfg.group or allowed(group)
+    logger = _start(cfg, RunInfo(folder, allowed(str(folder)), shown, name, group, job_type))
     try:
         yield logger
     except BaseException:
@@ -49,10 +60,26 @@ def open_logger(
         logger.finish(announce)
 
 
+def _as_written(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """With the interpolations back that may have read the environment, from Hydra's own copy."""
+    flat, saved = flatten(config), folder / ".hydra" / "config.yaml"
+    written: Any = OmegaConf.to_container(OmegaConf.load(saved)) if saved.is_file() else {}
+    for key, text in flatten(written).items():
+        # A plain reference to another key's number, such as ${data.max_length}, stays resolved.
+        is_harmless = ":" not in str(text) and isinstance(flat.get(key), int | float)
+        if "${" in str(text) and not is_harmless:
+            flat = {x: text if f"{x}.".startswith(f"{key}.") else flat[x] for x in flat}
+    return flat
+
+
 def _start(cfg: LoggerConfig, run: RunInfo) -> Logger:
     if cfg.name == "none":
         return Logger()
-    wanted = {"checkpoint": cfg.upload_checkpoints, "gguf": cfg.upload_gguf}
+    wanted = {
+        "checkpoint": cfg.upload_checkpoints,
+        "gguf": cfg.upload_gguf,
+        "examples": cfg.upload_examples,
+    }
     try:
         backend = _BACKENDS[cfg.name](cfg, run)
     except Exception as error:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -17,8 +18,11 @@ _REST_FACTOR = 20
 
 @dataclass(frozen=True)
 class RunInfo:
+    """All but `folder` may leave the machine."""
+
     folder: Path
-    config: Mapping[str, Any]
+    shown_folder: str | None
+    config: Mapping[str, Any]  # flat
     name: str | None
     group: str | None
     job_type: str
@@ -77,9 +81,14 @@ class Logger:
         """Whether anything listens. If not, a caller can spare itself costly preparation."""
         return self._backend is not None
 
+    @property
+    def with_examples(self) -> bool:
+        """Whether the user's rows, and replies to them, may be logged."""
+        return "examples" in self._uploads
+
     def metrics(self, values: Mapping[str, Any], step: int) -> None:
         """Points of curves. Steps may repeat, and come in any order."""
-        points = {key: value for key, value in values.items() if value is not None}
+        points = {key: value for key, value in values.items() if isinstance(value, Real)}
         points.pop("step", None)
         if points and time.monotonic() >= self._rest_until:
             self._send(lambda backend: backend.metrics(points, step))
@@ -93,8 +102,9 @@ class Logger:
         self._send(lambda backend: backend.table(name, columns, finite(list(rows))))
 
     def html(self, name: str, html: str, step: int | None = None) -> None:
-        """`html` is shown as it is, so the caller escapes any text in it."""
-        self._send(lambda backend: backend.html(name, html, step))
+        """A page counts as examples. It is shown as it is, so the caller escapes its text."""
+        if self.with_examples:
+            self._send(lambda backend: backend.html(name, html, step))
 
     def image(self, name: str, png: bytes) -> None:
         self._send(lambda backend: backend.image(name, png))

@@ -18,7 +18,7 @@ from filelock import FileLock
 from cogexp.core import console
 from cogexp.core.config.publishing import LoggerConfig
 from cogexp.core.libraries import import_extra
-from cogexp.core.loggers.logger import RunInfo, flatten
+from cogexp.core.loggers.logger import RunInfo
 
 LOCAL_STORE = Path("outputs/mlflow")
 
@@ -59,7 +59,7 @@ class MlflowBackend:
             self._uri = f"sqlite:///{store / 'mlflow.db'}"
             with FileLock(store / "setup.lock"):  # jobs side by side would each make the tables
                 self._connect(cfg.experiment, artifacts=(store / "artifacts").as_uri())
-        tags = {"group": run.group, "job_type": run.job_type, "folder": run.folder}
+        tags = {"group": run.group, "job_type": run.job_type, "folder": run.shown_folder}
         tags = {**{key: str(value) for key, value in tags.items() if value}, **cfg.tag_values}
         self._id = self._client.create_run(
             self._experiment,
@@ -67,8 +67,8 @@ class MlflowBackend:
             tags={_key(key): value for key, value in tags.items()},
         ).info.run_id
         self._params = [
-            self._mlflow.entities.Param(_key(key), _without_password(value)[:_LONGEST_VALUE])
-            for key, value in flatten(run.config).items()
+            self._mlflow.entities.Param(_key(key), str(value)[:_LONGEST_VALUE])
+            for key, value in run.config.items()
         ]
 
     def _connect(self, experiment: str, artifacts: str | None) -> None:
@@ -142,14 +142,10 @@ class MlflowBackend:
             self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
 
     def whereabouts(self) -> str | None:
-        uri = _without_password(self._uri)
+        uri = re.sub(r"://[^/]*@", "://", str(self._uri))  # without its password
         if uri.startswith("http"):
             return f"MLflow: {uri.rstrip('/')}/#/experiments/{self._experiment}/runs/{self._id}"
         return f"To see the run in MLflow, run: mlflow ui --backend-store-uri {shlex.quote(uri)}"
-
-
-def _without_password(value: Any) -> str:
-    return re.sub(r"://[^/]*@", "://", str(value))
 
 
 def _key(name: str) -> str:

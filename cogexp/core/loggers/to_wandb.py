@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -69,11 +70,17 @@ class WandbBackend:
             group=run.group and run.group[:_LONGEST_LABEL],
             job_type=run.job_type,
             tags=[tag[:_LONGEST_TAG] for tag in tags if tag] or None,
-            config=dict(run.config),
+            config=_nested(run.config),
             reinit="finish_previous",
             settings=self._wandb.Settings(
                 silent=True,
                 console="off",  # capturing would record every redraw of the progress bar
+                # Each of these would send the command line, or code that holds rows or secrets.
+                x_disable_meta=True,
+                disable_git=True,
+                disable_code=True,
+                save_code=False,
+                x_save_requirements=False,
                 init_timeout=_START_SECONDS if mode == "online" else _OFFLINE_START_SECONDS,
                 finish_timeout=_FINISH_SECONDS_WITH_UPLOADS if uploads else _FINISH_SECONDS,
                 finish_timeout_raises=True,
@@ -130,6 +137,15 @@ class WandbBackend:
     def whereabouts(self) -> str | None:
         lines = [f"wandb: {self._url}" if self._url else None, sync_hint(self._folder)]
         return "\n".join(filter(None, lines)) or None
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """wandb asks for config keys without dots."""
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *groups, name = key.split(".")
+        reduce(lambda inner, group: inner.setdefault(group, {}), groups, nested)[name] = value
+    return nested
 
 
 def sync_hint(folder: Path) -> str | None:

@@ -20,8 +20,9 @@ def elsewhere(tmp_path, monkeypatch):
 
 def test_the_local_store_holds_all_that_is_logged(tmp_path, capfd):
     folder = write_run(tmp_path / "run", {"F16": calls(0), "Q4_0": calls(32)})
-    cfg = LoggerConfig("mlflow", experiment="orders", tags={"team": "nlp"}, upload_gguf=True)
-    config = {"optimizer": {"lr": 1e-4}, "uri": "http://me:secret@localhost"}
+    uploads = {"upload_gguf": True, "upload_examples": True}
+    cfg = LoggerConfig("mlflow", experiment="orders", tags={"team": "nlp"}, **uploads)
+    config = {"optimizer": {"lr": 1e-4}, "gguf_eval": {"judge": "http://me:secret@localhost"}}
     with open_logger(cfg, folder, config, "first", "group") as logger:
         for step in range(1200):  # more than one request may hold
             logger.metrics({"train/loss": step / 2}, step)
@@ -43,7 +44,7 @@ def test_the_local_store_holds_all_that_is_logged(tmp_path, capfd):
         "FINISHED",
         "FAILED",
     )
-    assert run.data.params == {"optimizer.lr": "0.0001", "uri": "http://localhost"}
+    assert run.data.params == {"optimizer.lr": "0.0001", "gguf_eval.judge": "http://localhost"}
     assert {"team": "nlp", "group": "group", "gguf/level": "Q4_0"}.items() <= run.data.tags.items()
     assert run.data.metrics["gguf/tool_accuracy"] == 0.75
     assert run.data.metrics["cognitive/memory_0_/norm"] == 3

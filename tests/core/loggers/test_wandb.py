@@ -43,7 +43,8 @@ def staging(tmp_path, monkeypatch):
 
 
 def test_all_that_is_logged_is_read_back(tmp_path, capsys):
-    folder, cfg = tmp_path / "my run", LoggerConfig(project="p", tags={"team": "nlp"})
+    folder = tmp_path / "my run"
+    cfg = LoggerConfig(project="p", tags={"team": "nlp"}, upload_examples=True)
     with open_logger(cfg, folder, {"optimizer": {"lr": 1e-4}}, "name", "group") as logger:
         logger.metrics({"train/loss": 2.5, "eval/loss": None}, 2)
         logger.html("samples", "<b>hi</b>", 2)
@@ -89,21 +90,22 @@ def test_files_are_uploaded_only_on_request(tmp_path, asked):
     assert uploaded == (expected if asked else [])
 
 
-def test_a_failed_run_says_why(tmp_path):
+def test_a_failed_run_says_where_the_cause_is(tmp_path):
     with open_logger(LoggerConfig(), tmp_path, {}) as logger:
         log_run(logger, write_failed(tmp_path, {}, "No such model."))
     [run] = read_runs(tmp_path)
-    assert (run.exit_code, run.summary["error"]) == (1, "No such model.")
+    assert (run.exit_code, run.summary["error"]) == (1, "The cause is in the run's result.json.")
 
 
 def test_a_sweep_is_twelve_runs_and_a_summary_with_one_sync_line(tmp_path, capsys):
     sweep = write_sweep(tmp_path / "sweep", usual_scores(), untrained=calls(120))
+    cfg = LoggerConfig(upload_examples=True)
     for job in range(12):
         folder = sweep / str(job)
-        with open_logger(LoggerConfig(), folder, {}, str(job), "g", announce=False) as logger:
+        with open_logger(cfg, folder, {}, str(job), "g", announce=False) as logger:
             logger.metrics({"train/loss": job}, 1)
             log_run(logger, folder)
-    with open_logger(LoggerConfig(), sweep, {}, "summary", "g", "summary") as logger:
+    with open_logger(cfg, sweep, {}, "summary", "g", "summary") as logger:
         summarize([sweep], sweep, PickConfig(), logger)
 
     runs = {run.name: run for run in read_runs(sweep)}

@@ -8,7 +8,8 @@ from cogexp.core.errors import CogexpError
 if TYPE_CHECKING:
     from cogexp.api.datasets import create_instruction_dataset, prepare_dataset
     from cogexp.api.jobs import run
-    from cogexp.api.tools import ask, compare, diagnose, predict, preview, score
+    from cogexp.api.loaded import ask, load
+    from cogexp.api.tools import compare, diagnose, predict, preview, score
     from cogexp.api.trainer import CognitiveTrainer, CognitiveTrainingConfig, quick_train
     from cogexp.training.callbacks.cognitive import CognitiveStateCallback
 
@@ -21,6 +22,7 @@ __all__ = [
     "compare",
     "create_instruction_dataset",
     "diagnose",
+    "load",
     "predict",
     "prepare_dataset",
     "preview",
@@ -28,7 +30,14 @@ __all__ = [
     "run",
     "score",
 ]
-_MODULES = ("api.jobs", "api.tools", "api.datasets", "api.trainer", "training.callbacks.cognitive")
+_MODULES = (
+    "api.loaded",
+    "api.jobs",
+    "api.tools",
+    "api.datasets",
+    "api.trainer",
+    "training.callbacks.cognitive",
+)
 
 
 def __getattr__(name: str) -> Any:

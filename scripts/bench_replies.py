@@ -1,53 +1,67 @@
-"""Rows a second when a file replies to many rows at once, beside one row at a time.
+"""How fast a loaded model replies, beside llama-cpp-python's own `create_chat_completion`.
 
     python scripts/bench_replies.py MODEL.gguf banking77/test.csv --rows 256
 
-Both read the shared prompt once. Run nothing else meanwhile.
+Each row is asked of both in turn, greedily and with the same threads. Then `predict` gets all rows
+at once. Run nothing else meanwhile.
 """
 
 import argparse
 import time
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
 
+from llama_cpp import Llama
+
+import cogexp
 from cogexp.core.config.data import DataConfig
-from cogexp.data.examples import Record, sample_indices
+from cogexp.data.examples import sample_indices
 from cogexp.data.records.reading import read_path
-from cogexp.runtime.asking import Replying, _job, asking
-from cogexp.runtime.llama.files import trained_context
-from cogexp.runtime.llama.jobs import Job, Runtime, Sampling, batched_runtime
+from cogexp.runtime.asking import asking
+from cogexp.runtime.llama.jobs import default_threads
 
 
-def timed(path: Path, chats: list[Record], together: bool) -> tuple[float, list[str]]:
-    from cogexp.runtime.llama.generation import run_jobs
-    from cogexp.runtime.llama.model import Model
-    from cogexp.runtime.llama.vocabulary import Vocabulary
-
-    with Vocabulary(path) as vocabulary:
-        posed = [_job(vocabulary, x, Replying(max_tokens=96), trained_context(path)) for x in chats]
-    jobs = [job for job in posed if isinstance(job, Job)]
-    runtime = batched_runtime(Runtime(), jobs)
-    with Model(path, runtime if together else replace(runtime, sequences=1, context=1024)) as model:
-        start = time.perf_counter()
-        replies = dict(run_jobs(model, jobs, Sampling()))
-        rate = len(jobs) / (time.perf_counter() - start)
-    return rate, [replies[at].text for at in range(len(jobs))]
+def timed(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[float, Any]:
+    time.sleep(0.02)  # the other side's threads spin for a while after their work
+    start = time.perf_counter()
+    result = function(*args, **options)
+    return time.perf_counter() - start, result
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path)
+    parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("--rows", type=int, default=256)
+    parser.add_argument("--max-reply-tokens", type=int, default=96)
+    parser.add_argument("--threads", type=int, default=default_threads())
     options = parser.parse_args()
     records = list(read_path(DataConfig(options.data)))
-    chats = [asking(records[at]) for at in sample_indices(len(records), options.rows)]
-    (slow, alone), (fast, batched) = (timed(options.model, chats, x) for x in (False, True))
-    same = sum(a == b for a, b in zip(alone, batched, strict=True))
-    print(
-        f"One at a time: {slow:.1f} rows/s. Together: {fast:.1f} rows/s, {fast / slow:.2f}×. "
-        f"{same} of {len(alone)} replies are the same."
+    chats = [asking(records[at])["messages"] for at in sample_indices(len(records), options.rows)]
+    threads, most = options.threads, options.max_reply_tokens
+    peer = Llama(
+        options.model, n_ctx=2048, n_threads=threads, n_threads_batch=threads, verbose=False
     )
+    ours, theirs = [], []
+    with closing(peer), cogexp.load(options.model, threads=threads, max_reply_tokens=most) as model:
+        for chat in [chats[-1], *chats]:  # the first warms both up
+            ours.append(timed(model.ask, chat[-1]["content"], chat[:-1]))
+            theirs.append(timed(peer.create_chat_completion, chat, temperature=0, max_tokens=most))
+        together, batched = timed(model.predict, [{"messages": chat} for chat in chats])
+    alone, peers = (sum(seconds for seconds, _ in side[1:]) for side in (ours, theirs))
+    replies = [reply for _, reply in ours[1:]]
+    texts = [found["choices"][0]["message"]["content"] for _, found in theirs[1:]]
+    for name, seconds, others in [
+        ("ask", alone, replies),
+        ("create_chat_completion", peers, texts),
+        ("predict", together, batched),
+    ]:
+        same = sum(a == b for a, b in zip(replies, others, strict=True))
+        print(
+            f"{name}: {1000 * seconds / len(chats):.1f} ms a reply, of which ask takes "
+            f"{alone / seconds:.2f}×. {same} of {len(chats)} replies are those of ask."
+        )
 
 
 if __name__ == "__main__":

@@ -3,14 +3,15 @@
 import argparse
 import sys
 from contextlib import suppress
+from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from cogexp.cli.arguments import add_replying, replying
+from cogexp.cli.arguments import add_replying
 from cogexp.core import console
 from cogexp.core.errors import LlamaError
 
 if TYPE_CHECKING:
-    from cogexp.api.conversation import Conversation
+    from cogexp.api.loaded import LoadedModel
 
 _NEW, _QUIT = "/new", "/quit"
 
@@ -23,44 +24,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_replying(parser)
 
 
-def start(options: argparse.Namespace) -> "Conversation":
-    from cogexp.api.conversation import Conversation
-    from cogexp.api.model import find_model
-    from cogexp.data.records.calls import read_tool_list
-
-    model = find_model(options.model)
-    system = [{"role": "system", "content": options.system}] if options.system else []
-    tools = read_tool_list(options.tools) if options.tools else []
-    return Conversation(model.path, replying(options, model), system, tools)
-
-
 def run(options: argparse.Namespace) -> int:
-    conversation, at_a_terminal = start(options), sys.stdin.isatty()
-    opening = conversation.messages
+    from cogexp.api.loaded import Options, load
+
+    chosen = {item.name: getattr(options, item.name) for item in fields(Options)}
+    with load(options.model, **chosen) as model, suppress(EOFError):
+        _converse(model, sys.stdin.isatty())
+    return 0
+
+
+def _converse(model: "LoadedModel", at_a_terminal: bool) -> None:
     if at_a_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (importing it gives `input` editing and a history)
         console.say(f"{_NEW} forgets what was said. {_QUIT} or Ctrl-D ends.")
-    while True:
-        try:
-            text = input("> " if at_a_terminal else "").strip()
-        except EOFError:
-            return 0
-        if text == _QUIT:
-            return 0
+    history: list[tuple[str, str]] = []
+    while (text := input("> " if at_a_terminal else "").strip()) != _QUIT:
         if text == _NEW:
-            conversation.messages = opening
+            history = []
         elif text:
-            _answer(conversation, text, at_a_terminal)
+            try:
+                history.append((text, _answer(model, text, history)))
+            except (KeyboardInterrupt, LlamaError) as error:
+                if not at_a_terminal:
+                    raise
+                failed = isinstance(error, LlamaError)
+                console.say(f"\n{error} {_NEW} starts afresh." if failed else "")
 
 
-def _answer(conversation: "Conversation", text: str, at_a_terminal: bool) -> None:
-    try:
-        said = conversation.say(text, lambda x: print(console.printable(x), end="", flush=True))
-        print(flush=True)
-        if not said.ended:
-            console.say("The reply was cut off. --max-reply-tokens raises the limit.")
-    except (KeyboardInterrupt, LlamaError) as error:
-        if not at_a_terminal:
-            raise
-        console.say(f"\n{error} {_NEW} starts afresh." if isinstance(error, LlamaError) else "")
+def _answer(model: "LoadedModel", text: str, history: list[tuple[str, str]]) -> str:
+    reply = model.stream(text, history, lambda x: print(console.printable(x), end="", flush=True))
+    print(flush=True)
+    if not reply.ended:
+        console.say("The reply was cut off. --max-reply-tokens raises the limit.")
+    return reply

@@ -11,7 +11,7 @@ import os
 import struct
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +30,13 @@ class Sums:
     loss: Sum = field(default_factory=Sum)
     kld: Sum = field(default_factory=Sum)  # stays empty if there is nothing to compare with
     agreement: Sum = field(default_factory=Sum)
+
+    @classmethod
+    def of_all(cls, parts: Sequence["Sums"]) -> "Sums":
+        def total(sums: Sequence[Sum]) -> Sum:
+            return Sum(*map(sum, zip(*map(astuple, sums), strict=True)))
+
+        return cls(*(total([getattr(x, item.name) for x in parts]) for item in fields(cls)))
 
 
 class Predictions:

@@ -1,10 +1,10 @@
-"""Turning cases into prompts for llama.cpp, each with a limit on its reply."""
+"""Cases as one file is asked them: each with its prompt, and a limit on its reply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from cogexp.core.errors import DataError
 from cogexp.core.results import ExampleResult
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.scorers import Attempt
@@ -12,40 +12,42 @@ from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.calls import CallFormat
 from cogexp.evaluate.tool_calls.early_stop import LostCall, LostJson
 from cogexp.evaluate.tool_calls.formats import call_grammar, template_format
+from cogexp.evaluate.tool_calls.suites import features_of
+from cogexp.runtime.asking import FileTokenizer, Prompt, Said, prompt_for, renderer_for
+from cogexp.runtime.chat.amend import amend_template
 from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, encode, without_thoughts
+from cogexp.runtime.llama.child import run_in_child
 from cogexp.runtime.llama.jobs import Job, Reply
 
-SAMPLE_TOKENS = 48  # of a reply that is only shown
 _SPARE_TOKENS = 48  # beyond twice the expected answer, or four times a call in a wordy dialect
 _NO_CALL_TOKENS = 64
-UNREADABLE_FORMAT = (
-    "The chat template writes tool calls in a form that cogexp cannot read, so none are judged."
+# Jinja's sandbox does not stop a template that loops for ever.
+_SECONDS, _SECONDS_A_CASE = 120, 0.5
+_UNREADABLE = Prompt(
+    trouble="the chat template writes tool calls in a form that cogexp cannot read",
+    cause="unreadable_calls",
 )
 
 
 @dataclass(frozen=True)
 class Question:
     case: Case
-    prompt: list[int]
+    prompt: Prompt
     format: CallFormat | None  # None: no call is judged
     expected: str
     max_tokens: int
     is_over: Callable[[str, int], bool] | None = None
-    too_long: str | None = None  # why the model cannot be asked
     grammar: str | None = None
 
     def job(self, held: bool = False) -> Job | None:
         """For a free reply, or one that is `held` to the grammar. None where there is none."""
-        if self.too_long or (held and not self.grammar):
-            return None
-        job = Job(self.prompt, prompt_length=len(self.prompt), max_tokens=self.max_tokens)
-        return replace(job, grammar=self.grammar) if held else replace(job, is_over=self.is_over)
+        if held:
+            return self.prompt.job(self.max_tokens, grammar=self.grammar) if self.grammar else None
+        return self.prompt.job(self.max_tokens, is_over=self.is_over)
 
     def attempt(self, reply: Reply | None) -> Attempt:
-        if reply is None or reply.stop == "invalid":
-            trouble = self.too_long or "the model's logits are not numbers"
-            return Attempt(self.case, self.expected, "", False, self.format, trouble)
-        return Attempt(self.case, self.expected, reply.text, reply.stop == "end", self.format)
+        said = Said.of(self.prompt, reply)
+        return Attempt(self.case, self.expected, said.text, said.ended, self.format, said.trouble)
 
 
 @dataclass
@@ -62,15 +64,34 @@ class Asking:
     max_tokens: int | None = None  # None: by the expected answer
     with_grammar: bool = False
     grammar: str | None = None  # for the cases that offer no tools
+    thinking: bool = True
+    judges_calls: bool = True
+
+
+def pose_for_file(
+    path: Path, cases: Sequence[Case], asking: Asking
+) -> tuple[list[Question], list[str]]:
+    """The questions, and what had to be added to the file's template for them."""
+    timeout = _SECONDS + _SECONDS_A_CASE * len(cases)
+    doing = f"rendering the chat template of {path}"
+    return run_in_child(_pose_for_file, path, cases, asking, doing=doing, timeout=timeout)
+
+
+def _pose_for_file(
+    path: Path, cases: Sequence[Case], asking: Asking
+) -> tuple[list[Question], list[str]]:
+    from cogexp.runtime.llama.vocabulary import Vocabulary
+
+    with Vocabulary(path) as vocabulary:
+        tokenizer = FileTokenizer(vocabulary)
+        changes = amend_template(tokenizer, features_of(cases))
+        return pose(cases, tokenizer, asking), changes
 
 
 def pose(cases: Sequence[Case], tokenizer: Any, asking: Asking) -> list[Question]:
-    """Cases that need the template's format of call are not judged if it cannot be read."""
-    if not cases:
-        return []
-    render = Renderer(tokenizer)
     calling = [case for case in cases if case.expected is not None]
-    native = native_format(render) if any(case.format is None for case in calling) else None
+    is_native = any(case.format is None for case in calling)
+    native = native_format(renderer_for(tokenizer, asking.thinking)) if is_native else None
     # Decided for all cases, so that neither a grammar nor a limit tells anything of one's answer.
     optional = any(not case.expected for case in calling)
     several = any(len(case.expected or ()) > 1 for case in calling)
@@ -78,12 +99,12 @@ def pose(cases: Sequence[Case], tokenizer: Any, asking: Asking) -> list[Question
     longest_label = max((len(encode(tokenizer, label)) for label in labels), default=0)
     questions = []
     for case in cases:
-        try:
-            text = render(case.messages, case.tools, prompt=True)
-        except TemplateRefusal as error:
-            raise DataError(f"{case.source or f'Case {case.id}'}: {error}.") from error
+        chat = {"messages": case.messages, "tools": case.tools}
+        prompt = prompt_for(chat, tokenizer, asking.context, asking.thinking)
         form = None if case.expected is None else case.format or native
-        question = _question(case, encode(tokenizer, text), form, tokenizer, asking, longest_label)
+        if case.expected is not None and not form and asking.judges_calls:
+            prompt, form = _UNREADABLE, CallFormat()
+        question = _question(case, prompt, form, tokenizer, asking, longest_label)
         if asking.with_grammar and case.expected is None:
             question = replace(question, grammar=asking.grammar)
         elif asking.with_grammar and form and case.schemas and not form.dialect:
@@ -103,7 +124,7 @@ def native_format(render: Renderer) -> CallFormat | None:
 
 def _question(
     case: Case,
-    prompt: list[int],
+    prompt: Prompt,
     form: CallFormat | None,
     tokenizer: Any,
     asking: Asking,
@@ -128,8 +149,4 @@ def _question(
         limit += 2 * len(encode(tokenizer, case.thoughts)) + _SPARE_TOKENS * (not form)
     if case.thoughts or asking.max_tokens:
         is_over = None
-    too_long = None
-    if len(prompt) >= asking.context:
-        too_long = f"the prompt has {len(prompt)} tokens, and the context holds {asking.context}"
-    limit = min(asking.max_tokens or limit, asking.context - len(prompt))
-    return Question(case, prompt, form, expected, limit, is_over, too_long)
+    return Question(case, prompt, form, expected, asking.max_tokens or limit, is_over)

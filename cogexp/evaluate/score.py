@@ -1,39 +1,65 @@
 """Scoring a file on a set of rows: its replies, through the store, and then their scores."""
 
-from collections.abc import Sequence
-from copy import copy
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from cogexp.core import console
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ScorerError
 from cogexp.core.files import read_json, write_json
+from cogexp.core.metrics import PREFERENCE
 from cogexp.core.results import ExampleResult, QuantResult, TextScore, finite
 from cogexp.core.store import Entry, Store, content_hash, fingerprint
-from cogexp.data.examples import Split
 from cogexp.evaluate.estimates import over_examples, over_tokens, perplexity
-from cogexp.evaluate.marking import mark, scores_of
-from cogexp.evaluate.measure import (
-    TEXT_CONTEXT,
-    Measured,
-    Work,
-    measure,
-)
+from cogexp.evaluate.marking import field_scores, mark, scores_of
+from cogexp.evaluate.measure import TEXT_CONTEXT, Measured, Speed, Work, measure
 from cogexp.evaluate.predictions import Sums
-from cogexp.evaluate.questions import UNREADABLE_FORMAT, Answered, Asking, Question, pose
+from cogexp.evaluate.questions import Answered, Asking, Question, pose_for_file
+from cogexp.evaluate.rows import Row
 from cogexp.evaluate.scorers import Scorer
 from cogexp.evaluate.task import Task
-from cogexp.evaluate.tool_calls.suites import features_of, load_suite
-from cogexp.evaluate.workload import MOST_EXAMPLES, Workload, add_held_out, sample_of
-from cogexp.runtime.chat.amend import amend_template
-from cogexp.runtime.llama.files import GgufFile, trained_context, weigh
-from cogexp.runtime.llama.jobs import Job, Runtime, Sampling, llama_backends, llama_version
+from cogexp.runtime.llama.files import GgufFile, prompting_key, trained_context, weigh
+from cogexp.runtime.llama.jobs import Job, Reply, Runtime, Sampling, llama_backends, llama_version
 
 VERSION = 2
 _REPLIES_FILE = "replies.json"
+
+
+@dataclass(frozen=True)
+class Paper:
+    """All that a file is scored on, and how."""
+
+    rows: Sequence[Row]
+    task: Task
+    scorers: Sequence[Scorer]
+    cfg: ScoringConfig
+    store: Store
+    text: Path | None = None
+    max_chunks: int | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    context: int | None = None  # the length of a chunk of text, and the most tokens in a case
+    thinking: bool = True  # False asks a template to leave it out
+    _posed: dict[tuple[str, int], list[Question]] = field(default_factory=dict)
+
+    def questions(self, file: GgufFile) -> list[Question]:
+        """One for each row that has a case. Files that get the same prompts share the work."""
+        cfg, context = self.cfg, self.context or trained_context(file.path)
+        if not (cases := [row.case for row in self.rows if row.case]):
+            return []
+        if (key := (prompting_key(file.path), context)) not in self._posed:
+            grammar = next(filter(None, (x.grammar() for x in self.scorers if cfg.grammar)), None)
+            judges_calls = "tool_calls" in self.task.scorers(cfg)
+            how = cfg.max_reply_tokens, cfg.grammar, grammar, self.thinking, judges_calls
+            questions, changes = pose_for_file(file.path, cases, Asking(context, self.task, *how))
+            for change in changes:
+                console.warn(f"To score {file.path.name}, but not to serve it: {change}")
+            if cfg.grammar and not any(question.grammar for question in questions):
+                console.warn("A grammar holds only labels, JSON and tool calls in JSON.")
+            self._posed[key] = questions
+        return self._posed[key]
 
 
 @dataclass
@@ -47,91 +73,143 @@ class Outcome:
         return [item.line for item in self.answered]
 
 
-@dataclass
-class Exam:
-    workload: Workload
-    scorers: Sequence[Scorer]
-    store: Store
-    runtime: Runtime
-    text: Path | None = None
-    max_chunks: int | None = None
-    sampling: Sampling = field(default_factory=Sampling)
+def score(
+    file: GgufFile, paper: Paper, reference: GgufFile | None = None, label: str | None = None
+) -> Outcome:
+    """`reference` is what its predictions are compared with, and may be the file itself.
 
-    def replies(self, file: GgufFile, reference: Entry | bool, label: str) -> Entry:
-        """`reference` holds the predictions to compare with. True keeps the file's own as such."""
-        return self._stored(file, self.workload.jobs, self.text, reference, label)
+    `label` names the file to the user, where its level would not tell it from another.
+    """
+    label, kept = label or file.level, reference is not None and reference.key == file.key
+    against: Entry | bool = kept
+    if reference and not kept:
+        against = _replies(reference, paper, _jobs(reference, paper), True, reference.level)
+    measured = _read(_replies(file, paper, _jobs(file, paper), against, label))
+    questions, held = paper.questions(file), []
+    if jobs := [job for question in questions if (job := question.job(held=True))]:
+        alone = replace(paper, text=None)
+        held = _read(_replies(file, alone, jobs, False, f"{label} under a grammar")).replies
+    ended, under_grammar = zip(measured.sums, measured.replies, strict=True), iter(held)
+    answered, sums = [], []
+    for row, question in _with_questions(file, paper):
+        item, own = _answered(row, question, ended, under_grammar)
+        item.line.level, item.line.method = file.level, file.method
+        answered.append(item)
+        sums.append(own)
+    result = _figures(file, measured.speed, sums, measured.text)
+    result.failures = _count_unasked(questions, label)
+    outcome = Outcome(result, answered)
+    try:
+        result.failures |= mark(answered, paper.scorers, label)
+    except ScorerError as error:
+        outcome.scorer_error = error
+    result.scores = scores_of(outcome.lines, paper.scorers)
+    result.fields = field_scores(outcome.lines)
+    return outcome
 
-    def take(self, file: GgufFile, reference: Entry | bool, label: str) -> Outcome:
-        measured, held = _read(self.replies(file, reference, label)), []
-        if jobs := self.workload.held_jobs:
-            held = _read(self._stored(file, jobs, None, False, f"{label} under a grammar")).replies
-        worse = self.workload.rejected_jobs
-        sums = [each for at, each in enumerate(measured.sums) if at not in worse]
-        result = _figures(file.path, replace(measured, sums=sums))
-        result.level, result.method = file.level, file.method
-        outcome = Outcome(result, self.workload.answered(measured, held))
-        for line in outcome.lines:
-            line.level, line.method = file.level, file.method
-        try:
-            result.failures = mark(outcome.answered, self.scorers, label)
-        except ScorerError as error:
-            outcome.scorer_error = error
-        result.scores = scores_of(outcome.lines, self.scorers)
-        result.fill_tool_fields()
-        return outcome
 
-    def _stored(
-        self,
-        file: GgufFile,
-        jobs: Sequence[Job],
-        text: Path | None,
-        reference: Entry | bool,
-        label: str,
-    ) -> Entry:
-        def make(folder: Path) -> None:
-            kept = reference.path if isinstance(reference, Entry) else folder if reference else None
-            work = Work(
-                file.path,
-                self.runtime,
-                jobs,
-                self.sampling,
-                text,
-                self.max_chunks,
-                kept,
-                reference is True,
-            )
-            measured = measure(work, label)
-            measured.replies = [replace(reply, tokens=[]) for reply in measured.replies]
-            write_json(folder / _REPLIES_FILE, finite(asdict(measured)))
+def _with_questions(file: GgufFile, paper: Paper) -> list[tuple[Row, Question | None]]:
+    waiting = iter(paper.questions(file))
+    return [(row, next(waiting) if row.case else None) for row in paper.rows]
 
-        inputs = {
-            "version": VERSION,
-            "llama": llama_version(),
-            "file": file.key,
-            "reference": reference.key if isinstance(reference, Entry) else reference,
-            "jobs": fingerprint([vars(job) for job in jobs]),
-            "sampling": self.sampling,
-            "text": text and [content_hash(text), self.max_chunks, self.runtime.context],
-            # A GPU rounds differently, and is far faster.
-            "gpu_layers": [self.runtime.gpu_layers, llama_backends()],
-        }
-        return self.store.get("replies", inputs, make, f"the replies of {label}")
+
+def _jobs(file: GgufFile, paper: Paper) -> list[Job]:
+    rows = _with_questions(file, paper)
+    return [job for row, question in rows for job in (*_own_jobs(row, question), *row.rejected)]
+
+
+def _own_jobs(row: Row, question: Question | None) -> list[Job]:
+    """The reply comes from the last. It shares a pass with the loss if its prompt starts that."""
+    jobs, asked = list(row.scored), question.job() if question else None
+    if asked and jobs:
+        last, length = jobs[-1], len(asked.ids)
+        if last.scored[-1] >= length and last.ids[:length] == asked.ids:
+            return [*jobs[:-1], replace(asked, ids=last.ids, scored=last.scored)]
+    return [*jobs, asked] if asked else jobs
+
+
+def _answered(
+    row: Row, question: Question | None, ended: Iterator[tuple[Sums, Reply]], held: Iterator[Reply]
+) -> tuple[Answered, Sums]:
+    """Takes the outcomes of the row's jobs from `ended` and `held`."""
+    jobs, line = _own_jobs(row, question), replace(row.line, scores=dict(row.line.scores))
+    own = list(islice(ended, len(jobs)))
+    sums = Sums.of_all([each for each, _ in own])
+    worse = Sums.of_all([each for each, _ in islice(ended, len(row.rejected))])
+    reply = own[-1][1] if jobs and jobs[-1].prompt_length else None
+    line.reply, line.tokens = reply.text if reply else None, sums.loss.count
+    line.loss, line.kld, line.top1_agreement = (
+        over_tokens(each)[0] for each in (sums.loss, sums.kld, sums.agreement)
+    )
+    if row.rejected:
+        line.scores[PREFERENCE] = float(sums.loss.total < worse.loss.total)
+    item = Answered(line)
+    if question:
+        line.prompt, line.expected = question.case.messages[-1]["content"], question.expected
+        item.free = question.attempt(reply)
+        line.ended = item.free.ended
+    if question and question.grammar:
+        reply = next(held) if question.job(held=True) else None
+        line.grammar_reply, item.held = reply.text if reply else None, question.attempt(reply)
+    return item, sums
+
+
+def _count_unasked(questions: Sequence[Question], label: str) -> dict[str, int]:
+    counts = Counter(question.prompt.cause for question in questions if question.prompt.cause)
+    for cause, count in counts.items():
+        first = next(question for question in questions if question.prompt.cause == cause)
+        console.warn(
+            f"{count:,} of {len(questions):,} rows cannot be asked of {label}, and count as wrong "
+            f"(first: {first.case.source or f'case {first.case.id}'}: {first.prompt.trouble})."
+        )
+    return dict(counts)
+
+
+def _replies(
+    file: GgufFile, paper: Paper, jobs: Sequence[Job], reference: Entry | bool, label: str
+) -> Entry:
+    """`reference` holds the predictions to compare with. True keeps the file's own as such."""
+    cfg, text, chunks = paper.cfg, paper.text, paper.max_chunks
+    context = paper.context or min(TEXT_CONTEXT, trained_context(file.path))
+    runtime = Runtime(cfg.threads, context, gpu_layers=cfg.gpu_layers)
+
+    def make(folder: Path) -> None:
+        kept = reference.path if isinstance(reference, Entry) else folder if reference else None
+        work = Work(file.path, runtime, jobs, paper.sampling, text, chunks, kept, reference is True)
+        measured = measure(work, label)
+        measured.replies = [replace(reply, tokens=[]) for reply in measured.replies]
+        write_json(folder / _REPLIES_FILE, finite(asdict(measured)))
+
+    inputs = {
+        "version": VERSION,
+        "llama": llama_version(),
+        "file": file.key,
+        "reference": reference.key if isinstance(reference, Entry) else reference,
+        "jobs": fingerprint([vars(job) for job in jobs]),
+        "sampling": paper.sampling,
+        "text": text and [content_hash(text), chunks, context],
+        # A GPU rounds differently, and is far faster.
+        "gpu_layers": [runtime.gpu_layers, llama_backends()],
+    }
+    return paper.store.get("replies", inputs, make, f"the replies of {label}")
 
 
 def _read(entry: Entry) -> Measured:
     return Measured.from_json(read_json(entry.path / _REPLIES_FILE))
 
 
-def _figures(path: Path, measured: Measured) -> QuantResult:
-    weights = weigh(path)
+def _figures(file: GgufFile, speed: Speed, rows: Sequence[Sums], text: Sums | None) -> QuantResult:
+    weights = weigh(file.path)
     result = QuantResult(
+        level=file.level,
+        method=file.method,
         bytes=weights.bytes,
         bits_per_weight=weights.bits_per_weight,
         fallback_tensors=weights.fallback_tensors,
-        text=_text_score(measured.text) if measured.text else None,
-        **asdict(measured.speed),
+        text=_text_score(text) if text else None,
+        **asdict(speed),
     )
-    if examples := [sums for sums in measured.sums if sums.loss.count]:
+    if examples := [sums for sums in rows if sums.loss.count]:
         result.examples = len(examples)
         loss = over_examples([sums.loss for sums in examples])
         result.eval_loss, result.eval_loss_stderr = loss
@@ -157,70 +235,3 @@ def _text_score(sums: Sums) -> TextScore:
 def _not_negative(kld: float | None) -> float | None:
     """An estimate of a divergence near 0 can fall just below it."""
     return None if kld is None else max(kld, 0.0)
-
-
-@dataclass
-class Paper:
-    """One set of examples, posed once for all files."""
-
-    split: Split
-    tokenizer: Any
-    cfg: ScoringConfig
-    task: Task
-    scorers: Sequence[Scorer]
-    store: Store
-
-    def __post_init__(self) -> None:
-        cfg, limit = self.cfg, self.cfg.max_examples or MOST_EXAMPLES
-        self.suite = load_suite(cfg.tools, cfg.mcp, limit).cases if cfg.tools else []
-        self.sample = sample_of(self.split, cfg.max_examples)
-        self._exam: Exam | None = None
-
-    @property
-    def questions(self) -> list[Question]:
-        return self._exam.workload.questions if self._exam else []
-
-    def exam(self, reference: GgufFile) -> Exam:
-        self._exam = self._exam or self._posed(trained_context(reference.path))
-        return self._exam
-
-    def _posed(self, context: int) -> Exam:
-        cfg, workload = self.cfg, Workload()
-        grammar = next(filter(None, (x.grammar() for x in self.scorers if cfg.grammar)), None)
-        asking = Asking(context, self.task, cfg.max_reply_tokens, cfg.grammar, grammar)
-        posed = partial(pose, tokenizer=self.tokenizer, asking=asking)
-        add_held_out(workload, self.split, self.sample, self.tokenizer, posed, not self.suite)
-        for question in self._suite_questions(asking):
-            workload.add(ExampleResult("", f"tools:{question.case.id}"), question=question)
-        if any(x.format is None and x.case.expected is not None for x in workload.questions):
-            console.warn(UNREADABLE_FORMAT)
-        if cfg.grammar and workload.questions and not workload.held_jobs:
-            console.warn("gguf_eval.grammar holds only labels, JSON and tool calls in JSON.")
-        runtime = Runtime(cfg.threads, min(TEXT_CONTEXT, context), gpu_layers=cfg.gpu_layers)
-        text = Path(cfg.text).expanduser() if cfg.text else None
-        return Exam(workload, self.scorers, self.store, runtime, text, cfg.text_chunks)
-
-    def _suite_questions(self, asking: Asking) -> list[Question]:
-        """The suite may need more of the template than the training data did."""
-        if not self.suite:
-            return []
-        tokenizer = copy(self.tokenizer)
-        changes = amend_template(tokenizer, features_of(self.suite))
-        console.say(
-            f"Judging the calls of {len(self.suite):,} cases of gguf_eval.tools, and no others."
-        )
-        if changes:
-            console.warn(f"For gguf_eval.tools only: {' '.join(changes)}")
-        return pose(self.suite, tokenizer, asking)
-
-
-def score(file: GgufFile, paper: Paper, reference: GgufFile, label: str | None = None) -> Outcome:
-    """`reference` is what its predictions are compared with, and may be the file itself.
-
-    `label` names a file that does not ship, where its level would not tell it from another.
-    """
-    exam = paper.exam(reference)
-    if label and file.key == reference.key:  # nothing is compared with it
-        return replace(exam, text=None).take(file, False, label)
-    kept = file.key == reference.key or exam.replies(reference, True, reference.level)
-    return exam.take(file, kept, label or file.level)

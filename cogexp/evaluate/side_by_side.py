@@ -13,24 +13,21 @@ from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import CogexpError, ConfigError, DataError
 from cogexp.core.metrics import LOSS, measured
-from cogexp.core.results import ExampleResult, QuantResult
-from cogexp.core.store import Entry, Store, fingerprint
+from cogexp.core.results import QuantResult
+from cogexp.core.store import Store, fingerprint
 from cogexp.data.examples import sample_indices
 from cogexp.data.read.rows import whole_request
 from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import ReadCounts, read_items, reading_lines
 from cogexp.evaluate.cases import Case, cases_of, to_ask
-from cogexp.evaluate.file_prompts import pose_for_file
-from cogexp.evaluate.measure import TEXT_CONTEXT
-from cogexp.evaluate.questions import UNREADABLE_FORMAT, Asking
-from cogexp.evaluate.score import Exam, Outcome
-from cogexp.evaluate.scorers import Scorer, load_scorers
+from cogexp.evaluate.rows import case_rows
+from cogexp.evaluate.score import Outcome, Paper, score
+from cogexp.evaluate.scorers import load_scorers
 from cogexp.evaluate.task import Task, task_from
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
-from cogexp.evaluate.workload import Workload
 from cogexp.runtime.llama.files import GgufFile, trained_context, weigh
 from cogexp.runtime.llama.header import check_metadata, read_shards, shard_paths
-from cogexp.runtime.llama.jobs import Runtime, Sampling
+from cogexp.runtime.llama.jobs import Sampling
 
 _SAME_AS_ABOVE = (LOSS.key, "text.perplexity", "text.kld")
 
@@ -79,16 +76,15 @@ def score_files(files: Sequence[Path], reference: Path | None, settings: Setting
         console.say(f"KL divergence and top-token agreement are measured against {chosen}.")
     outcomes: dict[Path, Outcome] = {}
     with tempfile.TemporaryDirectory(prefix="cogexp-") as folder:
-        store = Store(Path(folder), quiet=True)
-        scorers = load_scorers(settings.task, settings.scoring, store) if settings.cases else []
-        kept: Entry | bool = True  # the chosen file's predictions, once it has made them
+        paper = _paper(settings, Store(Path(folder), quiet=True))
         for path in sorted(paths, key=lambda path: path != chosen):
-            file = GgufFile(path, fingerprint(str(path)), weigh(path).level)
+            file = _as_file(path)
             try:
-                exam = _exam(path, settings, scorers, store)
-                against = path in compared and kept
-                outcomes[path] = outcome = _with_text_figures(exam.take(file, against, path.name))
-                kept = exam.replies(file, True, path.name) if against is True else kept
+                check_metadata(path)
+                outcome = score(
+                    file, paper, _as_file(chosen) if path in compared else None, path.name
+                )
+                outcomes[path] = _with_text_figures(outcome)
                 outcome.result.error = str(outcome.scorer_error) if outcome.scorer_error else None
             except CogexpError as error:  # the other files' scores are still worth having
                 failed = QuantResult(level=file.level, bytes=weigh(path).bytes, error=str(error))
@@ -123,26 +119,24 @@ def _shapes(path: Path) -> set[tuple[str, tuple[int, ...]]]:
     return {(item.name, item.shape) for item in tensors if item.name != "output.weight"}
 
 
-def _exam(path: Path, settings: Settings, scorers: Sequence[Scorer], store: Store) -> Exam:
-    check_metadata(path)
-    cfg, longest, workload = settings.scoring, trained_context(path), Workload()
-    if settings.cases:
-        grammar = next(filter(None, (x.grammar() for x in scorers if cfg.grammar)), None)
-        asking = Asking(
-            settings.context or longest, settings.task, cfg.max_reply_tokens, cfg.grammar, grammar
-        )
-        questions, changes = pose_for_file(path, settings.cases, asking)
-        for change in changes:
-            console.say(f"{path.name}: {change}")
-        readable = [x for x in questions if x.format or x.case.expected is None]
-        if len(readable) < len(questions):
-            console.warn(f"{path.name}: {UNREADABLE_FORMAT}")
-        for question in readable:
-            workload.add(ExampleResult("", question.case.id), question=question)
-    context = settings.context or min(TEXT_CONTEXT, longest)
-    runtime = Runtime(cfg.threads, context, gpu_layers=cfg.gpu_layers)
-    return Exam(
-        workload, scorers, store, runtime, settings.text, settings.max_chunks, settings.sampling
+def _as_file(path: Path) -> GgufFile:
+    return GgufFile(path, fingerprint(str(path)), weigh(path).level)
+
+
+def _paper(settings: Settings, store: Store) -> Paper:
+    cfg, task = settings.scoring, settings.task
+    return Paper(
+        case_rows(settings.cases),
+        task,
+        load_scorers(task, cfg, store) if settings.cases else [],
+        cfg,
+        store,
+        settings.text,
+        settings.max_chunks,
+        settings.sampling,
+        settings.context,
+        # A reply's length is limited, unless the user has made room for thoughts.
+        thinking=bool(cfg.max_reply_tokens),
     )
 
 
@@ -183,8 +177,8 @@ def side_by_side(results: Sequence[QuantResult]) -> str:
     cells["replies scored"] = [
         f"{max(s.n for s in x.scores.values()):,}" if x.scores else "" for x in results
     ]
-    for scorer in sorted({name for result in results for name in result.failures}):
-        cells[f"failures of {scorer}"] = [f"{x.failures.get(scorer, 0):,}" for x in results]
+    for cause in sorted({name for result in results for name in result.failures}):
+        cells[f"failures: {cause}"] = [f"{x.failures.get(cause, 0):,}" for x in results]
     rows = [[name, *(cell or "-" for cell in row)] for name, row in cells.items() if any(row)]
     notes = ["± is one standard error."] if any(result.text for result in results) else []
     if any(result.scores for result in results):

@@ -1,30 +1,38 @@
 """A run's held-out, test and general rows, on which its files are scored."""
 
-import json
-from collections.abc import Collection
-from dataclasses import asdict, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.rules import check_choice
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError, DataError, ScorerError
 from cogexp.core.metrics import GRAMMAR, PER_TOKEN, PREFERENCE
 from cogexp.core.results import ExampleResult, QuantResult, TaskResult
-from cogexp.core.store import Store, fingerprint
-from cogexp.data.examples import Data
+from cogexp.core.store import Store
+from cogexp.data.examples import Data, Split
 from cogexp.data.prepare import prepare_file
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.marking import baseline
 from cogexp.evaluate.measure import TEXT_CONTEXT, time_replies
+from cogexp.evaluate.rows import (
+    MOST_EXAMPLES,
+    Row,
+    case_rows,
+    chat_rows,
+    questions_key,
+    sample_of,
+    text_rows,
+)
 from cogexp.evaluate.score import Outcome, Paper, score
 from cogexp.evaluate.scorers import load_scorers
 from cogexp.evaluate.task import task_of
 from cogexp.evaluate.text import check_text, chunks
 from cogexp.evaluate.tool_calls.suites import load_suite
-from cogexp.evaluate.workload import MOST_EXAMPLES
 from cogexp.runtime.chat.renderer import added_bos
 from cogexp.runtime.llama.files import GgufFile
 from cogexp.runtime.llama.jobs import Runtime
@@ -68,44 +76,39 @@ class Examiner:
             self.task.scorers(cfg), self.task.why, commonest=self.task.commonest
         )
         self.scorer_error: ScorerError | None = None
-        alone = replace(cfg, text=None, tools=None, mcp=None)
-        self._papers = {"eval": Paper(data.eval, tokenizer, cfg, self.task, self.scorers, store)}
+        self.grammar: str | None = None  # the one that held every reply of the file last scored
+        limit = cfg.max_examples or MOST_EXAMPLES
+        suite = load_suite(cfg.tools, cfg.mcp, limit).cases if cfg.tools else []
+        if suite:
+            console.say(
+                f"Judging the calls of {len(suite):,} cases of gguf_eval.tools, and no others."
+            )
+        # Runs that share a key were asked the same questions, so their scores can be ranked.
+        rows, self.key = _sampled(data.eval, cfg.max_examples, tokenizer, suite)
+        self.test_key: str | None = None
+        alone = replace(cfg, tools=None, mcp=None)
+        text = Path(cfg.text).expanduser() if cfg.text else None
+        self._papers = {
+            "eval": Paper(rows, self.task, self.scorers, cfg, store, text, cfg.text_chunks)
+        }
         if data.test is not None:
-            self._papers["test"] = replace(self._papers["eval"], split=data.test, cfg=alone)
+            rows, self.test_key = _sampled(data.test, cfg.max_examples, tokenizer)
+            self._papers["test"] = Paper(rows, self.task, self.scorers, alone, store)
         if cfg.general:
             unrelated = replace(data_cfg, system=None, tools=None, columns={})
             own, split = prepare_file(cfg.general, unrelated, tokenizer, store, part="general")
-            auto = replace(
-                alone,
-                scorers="auto",
-                judge=None,
-                grammar=False,
-                max_examples=min(cfg.max_examples or _GENERAL_EXAMPLES, _GENERAL_EXAMPLES),
-            )
-            task = task_of(split)
+            rows, _ = _sampled(split, min(limit, _GENERAL_EXAMPLES), own)
+            task, auto = task_of(split), replace(alone, scorers="auto", judge=None, grammar=False)
             self._papers["general"] = Paper(
-                split, own, auto, task, load_scorers(task, auto, store), store
+                rows, task, load_scorers(task, auto, store), auto, store
             )
-
-    @property
-    def key(self) -> str:
-        """Runs that share this key were asked the same questions, so their scores can be ranked."""
-        paper = self._papers["eval"]
-        suite = _identity(paper.suite) if paper.suite else None
-        return fingerprint([paper.split.records_key, paper.sample, suite])
-
-    @property
-    def grammar(self) -> str | None:
-        """The one that held every reply, once a file has been scored."""
-        grammars = {question.grammar for question in self._papers["eval"].questions}
-        return grammars.pop() if len(grammars) == 1 else None
 
     def check_metric(self, name: str, known: Collection[str] = ()) -> None:
         """The names of a user's own metrics are `known` only once a file has been scored."""
         if not known and not all(scorer.metrics for scorer in self.scorers):
             return
         free = [metric for scorer in self.scorers for metric in scorer.metrics]
-        free += [PREFERENCE for x in self._papers["eval"].split.examples[:1] if x.rejected]
+        free += [PREFERENCE] * any(row.rejected for row in self._papers["eval"].rows)
         held = [
             scorer.metrics[0] + GRAMMAR
             for scorer in self.scorers
@@ -123,6 +126,8 @@ class Examiner:
         """
         outcome = self._take("eval", file, reference, label)
         self._summarize(outcome)
+        grammars = {question.grammar for question in self._papers["eval"].questions(file)}
+        self.grammar = grammars.pop() if len(grammars) == 1 else None
         others = self.score_unseen(file, reference, label, outcome.result) if unseen else []
         return outcome.result, outcome.lines + others
 
@@ -137,13 +142,17 @@ class Examiner:
         return lines
 
     def replies_per_s(self, file: GgufFile) -> float | None:
-        """One at a time, as an app asks. The file must have been scored."""
-        jobs = [job for x in self._papers["eval"].questions if (job := x.job())]
+        """One at a time, as an app asks."""
+        jobs = [job for x in self._papers["eval"].questions(file) if (job := x.job())]
         runtime = Runtime(self.cfg.threads, gpu_layers=self.cfg.gpu_layers)
         return time_replies(file.path, runtime, jobs) if jobs else None
 
     def _take(self, name: str, file: GgufFile, reference: GgufFile, label: str | None) -> Outcome:
-        outcome = score(file, self._papers[name], reference, label)
+        paper = self._papers[name]
+        if label and file.key == reference.key:  # nothing is compared with it
+            outcome = score(file, replace(paper, text=None), None, label)
+        else:
+            outcome = score(file, paper, reference, label)
         self.scorer_error = self.scorer_error or outcome.scorer_error
         for line in outcome.lines:
             line.split = name
@@ -157,7 +166,13 @@ class Examiner:
             summary.baseline = baseline(outcome.answered, self.scorers, summary.commonest)
 
 
-def _identity(cases: list[Case]) -> str:
-    """Where the file lies changes no score. The order of a schema's keys changes the prompt."""
-    parts = [asdict(replace(case, source="")) for case in cases]
-    return fingerprint(json.dumps([{k: v for k, v in x.items() if k != "record"} for x in parts]))
+def _sampled(
+    split: Split, limit: int | None, tokenizer: Any, suite: Sequence[Case] = ()
+) -> tuple[list[Row], str]:
+    """The rows to score, and their key. A suite's calls are judged in place of the split's."""
+    sample = sample_of(split, limit)
+    if split.answers is None:
+        rows = text_rows(split, sample, tokenizer.decode)
+    else:
+        rows = chat_rows(split, sample, with_calls=not suite)
+    return rows + case_rows(suite, "tools:"), questions_key(split, sample, suite)

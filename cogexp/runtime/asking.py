@@ -1,23 +1,27 @@
-"""A GGUF file's replies to chats, asked with its own template as a server would ask."""
+"""The one way to ask a GGUF file: with its own template and tokenizer, as a server would."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from functools import cache
+from itertools import count, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from cogexp.core import console
-from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal
+from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, encode
 from cogexp.runtime.llama.child import report, run_in_child
 from cogexp.runtime.llama.files import trained_context
-from cogexp.runtime.llama.jobs import Job, Runtime, Sampling, batched_runtime
+from cogexp.runtime.llama.jobs import Job, Reply, Runtime, Sampling, batched_runtime
 
 if TYPE_CHECKING:
+    from cogexp.runtime.llama.model import Model
     from cogexp.runtime.llama.vocabulary import Vocabulary
 
 Chat = dict[str, Any]  # its "messages", and perhaps "tools"
 
+TOO_LONG, REFUSED = "too_long", "template_refusal"
 _CHATS_AT_ONCE = 512
+_FIRST_CONTEXT = 2048
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,80 @@ class Replying:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """A chat as the tokens that a model is given."""
+
+    ids: list[int] = field(default_factory=list)
+    room: int = 0  # for the reply
+    trouble: str | None = None  # why the model cannot be asked
+    cause: str | None = None  # the kind of trouble, by which it is counted
+
+    def job(self, max_tokens: int, **options: Any) -> Job | None:
+        if self.trouble:
+            return None
+        limit = min(max_tokens, self.room)
+        return Job(self.ids, prompt_length=len(self.ids), max_tokens=limit, **options)
+
+
+@dataclass(frozen=True)
 class Said:
     text: str
     ended: bool = True
-    trouble: str | None = None  # why the model could not be asked
+    trouble: str | None = None  # why there is no reply
+    confidence: float | None = None  # the probability of the whole reply
+
+    @classmethod
+    def of(cls, prompt: Prompt, reply: Reply | None) -> Self:
+        if reply is None or reply.stop == "invalid":
+            return cls("", False, prompt.trouble or "the model's logits are not numbers")
+        return cls(reply.text, reply.stop == "end", None, reply.probability)
+
+
+class FileTokenizer:
+    """As much of a transformers tokenizer as rendering needs. Child only."""
+
+    def __init__(self, vocabulary: "Vocabulary") -> None:
+        self._vocabulary = vocabulary
+        usual, for_tools = vocabulary.chat_template(), vocabulary.chat_template("tool_use")
+        self.chat_template: Any = (
+            {"default": usual or for_tools, "tool_use": for_tools} if for_tools else usual
+        )
+        tokens = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+        self.special_tokens_map = {
+            name: vocabulary.detokenize([token])
+            for name, token in tokens.items()
+            if token is not None
+        }
+        self.eos_token = self.special_tokens_map.get("eos_token")
+
+    def get_chat_template(self, tools: Any = None) -> str | None:
+        own = self.chat_template
+        return own["tool_use" if tools else "default"] if isinstance(own, dict) else own
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._vocabulary.tokenize(text, add_special=add_special_tokens)
+
+
+def renderer_for(tokenizer: Any, thinking: bool) -> Renderer:
+    return Renderer(tokenizer, {} if thinking else {"enable_thinking": False})
+
+
+def prompt_for(chat: Chat, tokenizer: Any, context: int, thinking: bool = True) -> Prompt:
+    """`context` is the most tokens that the model can hold."""
+    messages = chat["messages"]
+    if not tokenizer.chat_template:  # a model of plain text goes on from the words
+        text = "\n".join(turn["content"] for turn in messages)
+    else:
+        try:
+            text = renderer_for(tokenizer, thinking)(messages, chat.get("tools"), prompt=True)
+        except TemplateRefusal as error:
+            return Prompt(trouble=str(error), cause=REFUSED)
+    if not (ids := encode(tokenizer, text)):
+        return Prompt(trouble="the prompt has no tokens", cause=REFUSED)
+    if len(ids) >= context:
+        trouble = f"the prompt has {len(ids):,} tokens, and the context holds {context:,}"
+        return Prompt(trouble=trouble, cause=TOO_LONG)
+    return Prompt(ids, context - len(ids))
 
 
 def asking(record: Chat) -> Chat:
@@ -43,6 +117,77 @@ def asking(record: Chat) -> Chat:
     while len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages = messages[:-1]
     return record | {"messages": messages}
+
+
+class Replier:
+    """A file that stays loaded. Child only."""
+
+    def __init__(self, path: Path, how: Replying) -> None:
+        from cogexp.runtime.llama.vocabulary import Vocabulary
+
+        self._path, self._how, self._longest = path, how, trained_context(path)
+        self._tokenizer = FileTokenizer(Vocabulary(path))
+        self._model: Model | None = None
+        self._streams = count()
+
+    def reply(self, chat: Chat, watch: Callable[[str, int], bool] | None = None) -> Said:
+        """`watch` sees the reply grow, as `Job.is_over` does."""
+        from cogexp.runtime.llama.generation import reply_alone
+
+        prompt = self._prompt(chat)
+        job = prompt.job(self._how.max_tokens, grammar=self._how.grammar, is_over=watch)
+        if job is None:
+            return Said.of(prompt, None)
+        model = self.load([job])
+        return Said.of(prompt, reply_alone(model, job, self._how.sampling, next(self._streams)))
+
+    def replies(self, chats: Iterable[Chat]) -> Iterator[list[Said]]:
+        """In the chats' order, in lists, as they become known."""
+        chats = iter(chats)
+        while prompts := [self._prompt(chat) for chat in islice(chats, _CHATS_AT_ONCE)]:
+            done, given = {}, 0
+            for at, reply in self._side_by_side(prompts):
+                done[at], first = Said.of(prompts[at], reply), given
+                while given in done:
+                    given += 1
+                if given > first:
+                    yield [done.pop(place) for place in range(first, given)]
+
+    def load(self, jobs: Sequence[Job] = ()) -> "Model":
+        """Anew only if these jobs need more room than there is."""
+        from cogexp.runtime.llama.model import Model
+
+        least = min(_FIRST_CONTEXT, self._longest)
+        needed = Runtime(self._how.threads, least, gpu_layers=self._how.gpu_layers)
+        needed = batched_runtime(needed, jobs) if jobs else needed
+        if self._model:
+            had = self._model.runtime
+            if had.context >= needed.context and had.sequences >= needed.sequences:
+                return self._model
+            # A chat grows with each turn, and is not to cost a loading each time.
+            least = had.context if had.context >= needed.context else had.context * 3 // 2
+            needed = replace(needed, sequences=max(needed.sequences, had.sequences))
+            self._model.close()
+            self._model = None
+        self._model = Model(self._path, replace(needed, context=max(needed.context, least)))
+        return self._model
+
+    def _prompt(self, chat: Chat) -> Prompt:
+        return prompt_for(chat, self._tokenizer, self._longest, self._how.thinking)
+
+    def _side_by_side(self, prompts: Sequence[Prompt]) -> Iterator[tuple[int, Reply | None]]:
+        from cogexp.runtime.llama.generation import run_jobs
+
+        how, places, jobs = self._how, [], []
+        for at, prompt in enumerate(prompts):
+            if job := prompt.job(how.max_tokens, grammar=how.grammar):
+                places.append(at)
+                jobs.append(job)
+            else:
+                yield at, None
+        if jobs:
+            ended = run_jobs(self.load(jobs), jobs, how.sampling, with_probability=True)
+            yield from ((places[index], reply) for index, reply in ended)
 
 
 def reply_to_all(path: Path, chats: Sequence[Chat], how: Replying, title: str | None) -> list[Said]:
@@ -60,86 +205,30 @@ def reply_to_all(path: Path, chats: Sequence[Chat], how: Replying, title: str | 
 
 def report_replies(path: Path, chats: Iterable[Chat], how: Replying) -> None:
     """In a child: reports the replies in the chats' order, in lists, as they become known."""
-    for batch in replies(path, chats, how):
+    for batch in replier(path, how).replies(chats):
         report(batch)
 
 
-def replies(
-    path: Path,
-    chats: Iterable[Chat],
-    how: Replying,
-    watch: Callable[[str, int], bool] | None = None,
-) -> Iterator[list[Said]]:
-    """In a child. `watch` sees each reply grow, as `Job.is_over` does."""
-    from cogexp.runtime.llama.generation import run_jobs
-    from cogexp.runtime.llama.model import Model
-    from cogexp.runtime.llama.vocabulary import Vocabulary
-
-    chats, longest, model = iter(chats), trained_context(path), None
-    with Vocabulary(path) as vocabulary:
-        while chunk := list(islice(chats, _CHATS_AT_ONCE)):
-            posed = [_job(vocabulary, chat, how, longest) for chat in chunk]
-            done = {at: job for at, job in enumerate(posed) if isinstance(job, Said)}
-            places = [at for at in range(len(posed)) if at not in done]
-            jobs = [replace(job, is_over=watch) for job in posed if isinstance(job, Job)]
-            given = 0
-            if jobs:
-                runtime = batched_runtime(Runtime(how.threads, gpu_layers=how.gpu_layers), jobs)
-                if model is None or model.context_size < runtime.context:
-                    if model:
-                        model.close()
-                    model = Model(path, runtime)
-                for index, reply in run_jobs(model, jobs, how.sampling):
-                    trouble = (
-                        "the model's logits are not numbers" if reply.stop == "invalid" else None
-                    )
-                    done[places[index]] = Said(reply.text, reply.stop == "end", trouble)
-                    ready = []
-                    while given in done:
-                        ready.append(done.pop(given))
-                        given += 1
-                    if ready:
-                        yield ready
-            if done:
-                yield [done[at] for at in sorted(done)]
+@cache
+def replier(path: Path, how: Replying) -> Replier:
+    """In a child, which keeps it from one call to the next."""
+    return Replier(path, how)
 
 
-def _job(vocabulary: "Vocabulary", chat: Chat, how: Replying, context: int) -> Job | Said:
-    tokenizer, messages = FileTokenizer(vocabulary, "tools" in chat), chat["messages"]
-    if not tokenizer.chat_template:  # a model of plain text goes on from the words
-        text = "\n".join(turn["content"] for turn in messages)
-    else:
-        render = Renderer(tokenizer, {} if how.thinking else {"enable_thinking": False})
-        try:
-            text = render(messages, chat.get("tools"), prompt=True)
-        except TemplateRefusal as error:
-            return Said("", False, str(error))
-    ids = vocabulary.encode_prompt(text)
-    if not 0 < len(ids) < context:
-        return Said(
-            "", False, f"the prompt has {len(ids):,} tokens, and the model takes {context:,}"
-        )
-    limit = min(how.max_tokens, context - len(ids))
-    return Job(ids, prompt_length=len(ids), max_tokens=limit, grammar=how.grammar)
+def reply_to(path: Path, chat: Chat, how: Replying, in_pieces: bool = False) -> Said:
+    """In a child. With `in_pieces`, it reports the reply's text as that grows."""
+    shown = 0
+
+    def watch(text: str, _: int) -> bool:
+        nonlocal shown
+        whole = text.rstrip("\ufffd")  # a character may take several tokens
+        report(whole[shown:])
+        shown = len(whole)
+        return False
+
+    return replier(path, how).reply(chat, watch if in_pieces else None)
 
 
-class FileTokenizer:
-    """As much of a transformers tokenizer as rendering needs."""
-
-    def __init__(self, vocabulary: "Vocabulary", for_tools: bool) -> None:
-        self._vocabulary = vocabulary
-        named = vocabulary.chat_template("tool_use") if for_tools else None
-        self.chat_template = named or vocabulary.chat_template()
-        tokens = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
-        self.special_tokens_map = {
-            name: vocabulary.detokenize([token])
-            for name, token in tokens.items()
-            if token is not None
-        }
-        self.eos_token = self.special_tokens_map.get("eos_token")
-
-    def get_chat_template(self, tools: Any = None) -> str | None:
-        return self.chat_template
-
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._vocabulary.tokenize(text, add_special=add_special_tokens)
+def preload(path: Path, how: Replying) -> None:
+    """In a child."""
+    replier(path, how).load()

@@ -78,11 +78,19 @@ def test_tool_calls_in_a_table_with_each_reply_kept(pupil, stranger, evaluate, t
     assert lines[5]["reason"].startswith("it makes no call")
 
 
+def test_rows_that_are_too_long_are_counted_and_named(pupil, evaluate, tmp_path):
+    long = chat("go " * 300, calls(("move", {"x": 7})))
+    cases = write_lines(tmp_path / "cases.jsonl", [CHATS[0], long])
+    table, said = evaluate(pupil.f16.path, "--data", cases, "--context", 256)
+    assert re.search(r"^right arguments +50\.0%.*^failures: too_long +1$", table, re.M | re.S)
+    assert re.search(r"1 of 2 rows .* wrong \(first: cases.jsonl, line 2: .* holds 256\)", said)
+
+
 def test_sampling_options_reach_the_model(pupil, evaluate, tmp_path):
     cases = write_lines(tmp_path / "cases.jsonl", CHATS[:1])
     common = pupil.f16.path, "--tools", cases, "--json", "--temperature", 50
-    assert evaluate(*common)[0][0]["tool_accuracy"] == 0
-    assert evaluate(*common, "--top-k", 1)[0][0]["tool_accuracy"] == 1
+    assert evaluate(*common)[0][0]["scores"]["tool_accuracy"]["value"] == 0
+    assert evaluate(*common, "--top-k", 1)[0][0]["scores"]["tool_accuracy"]["value"] == 1
 
 
 def test_different_models_are_compared_only_on_request(pupil, stranger, story, evaluate):

@@ -8,13 +8,15 @@ import torch
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError, DataError
-from cogexp.core.results import RunResult, read_result, write_result
+from cogexp.core.results import NO_CALL, TOOL_STEPS, RunResult, read_result, write_result
 from cogexp.core.store import Store
 from cogexp.data.examples import Data
 from cogexp.data.prepare import prepare, prepare_file
 from cogexp.evaluate import score
 from cogexp.flows.examiner import Examiner, check_scoring
-from tests.evaluate.pupil import CHATS, ORDERS, calls, chat, order, says, write_lines
+from cogexp.runtime.llama.files import GgufFile
+from tests.doctor.faults import edit
+from tests.evaluate.pupil import CHATS, ORDERS, TEMPLATE, calls, chat, order, says, write_lines
 
 
 @pytest.fixture
@@ -61,6 +63,12 @@ def measured(monkeypatch):
     return labels
 
 
+def counted(result, metric="tool_accuracy"):
+    """How many rows are right, and of how many."""
+    found = result.scores[metric]
+    return round(found.value * found.n), found.n
+
+
 def test_losses_are_those_of_transformers_on_the_trained_tokens(pupil, split_of, scores):
     answers = ["The answer is this.", "Nobody would have known the capital of the country."]
     rows = [
@@ -80,7 +88,7 @@ def test_losses_are_those_of_transformers_on_the_trained_tokens(pupil, split_of,
     mean = sum(loss * count for loss, count in zip(losses, counts, strict=True)) / sum(counts)
     assert result.eval_loss == pytest.approx(mean, rel=3e-3)
     assert result.perplexity == pytest.approx(math.exp(result.eval_loss))
-    assert (result.kld, result.top1_agreement, result.tool_accuracy) == (0, 1, None)
+    assert (result.kld, result.top1_agreement, result.failures) == (0, 1, {})
     assert [line.reply is not None for line in lines] == [True] * 19
     assert (lines[1].prompt, lines[1].expected) == ("what is 1?", answers[1])
     assert result.tokens_per_s > 0
@@ -92,7 +100,7 @@ def test_calls_written_as_json_are_judged(split_of, scores):
     assert [line.correct for line in lines] == [True, True, False]
     assert lines[2].reply == '{"tool": "attack_unit", "args": {"target_id": 45}}'
     assert lines[2].reason == 'attack_unit: "target_id" is 45, not 46'
-    assert (result.tool_accuracy, result.valid_json) == (pytest.approx(2 / 3), 1)
+    assert (counted(result), counted(result, "valid_json")) == ((2, 3), (3, 3))
 
 
 def test_every_turn_of_a_chat_with_tools_is_judged_step_by_step(split_of, scores, tmp_path):
@@ -112,7 +120,7 @@ def test_every_turn_of_a_chat_with_tools_is_judged_step_by_step(split_of, scores
     }
     assert [(line.id, line.prompt) for line in lines[1:3]] == [("1", "ok"), ("1.1", "farm")]
     assert lines[2].loss is None
-    steps = {name: (round(x.share * x.count), x.count) for name, x in result.tool_steps.items()}
+    steps = {name: counted(result, name) for name in (*TOOL_STEPS, NO_CALL)}
     assert steps == {
         "valid_json": (6, 7),
         "known_tool": (6, 7),
@@ -121,7 +129,7 @@ def test_every_turn_of_a_chat_with_tools_is_judged_step_by_step(split_of, scores
         "right_arguments": (4, 7),
         "rightly_no_call": (2, 3),
     }
-    assert (result.tool_accuracy, result.tool_cases) == (0.6, 10)
+    assert counted(result) == (6, 10)
     assert [line.correct_grammar for line in lines[:5]] == [True] * 5
     assert "tower" in lines[8].reply
     assert "tower" not in lines[8].grammar_reply
@@ -132,7 +140,64 @@ def test_every_turn_of_a_chat_with_tools_is_judged_step_by_step(split_of, scores
 def test_a_turn_that_max_length_cut_off_is_still_judged(split_of, scores):
     whole = len(split_of([CHATS[1]]).examples[0].ids)
     _, lines = scores(split_of([CHATS[1]], max_length=whole - 16))
-    assert [(line.id, line.correct) for line in lines] == [("0", True), ("0.2", True)]
+    assert [(line.id, line.correct) for line in lines] == [("0", True), ("0.1", True)]
+
+
+def test_rows_that_gave_no_example_are_asked_and_those_beyond_the_context_are_wrong(
+    split_of, scores, capsys
+):
+    fits = len(split_of([CHATS[0]]).examples[0].ids)
+    rows = [chat("go " * 5000, calls(("move", {"x": 7}))), CHATS[0], CHATS[1]]
+    rows.insert(2, chat("go 7" + " " * 200, says("No.")))
+    split = split_of(rows, max_length=fits)
+    result, lines = scores(split)
+    assert [(x.id, x.loss is not None, x.reply is not None) for x in lines] == [
+        ("0", False, False),
+        ("1", True, True),
+        ("2", False, True),
+        ("3", True, True),
+        ("3.1", False, True),
+    ]
+    assert (lines[0].correct, result.failures) == (False, {"too_long": 1})
+    assert counted(result) == (3 + lines[2].correct, 5)
+    assert "1 of 5 rows cannot be asked of F16, and count as wrong" in capsys.readouterr().err
+
+
+def test_a_file_is_asked_with_its_own_template_and_unreadable_calls_are_wrong(
+    pupil, split_of, scores, tmp_path
+):
+    def scored_with(name, template):
+        path = edit(pupil.f16.path, tmp_path / name, {"tokenizer.chat_template": template})
+        return scores(split_of(CHATS), GgufFile(path, name, "F16"))[0]
+
+    odd = scored_with("odd", TEMPLATE.replace('{"name": "', "").replace('"args": ', "with "))
+    assert (counted(odd), odd.failures) == ((0, 6), {"unreadable_calls": 6})
+    refusal = "{% if messages[0].content == 'both' %}{{ raise_exception('no') }}{% endif %}"
+    picky = scored_with("picky", refusal + TEMPLATE)
+    assert (counted(picky), picky.failures) == ((5, 6), {"template_refusal": 1})
+
+
+def test_runs_on_the_same_rows_share_keys_and_ids_whatever_their_settings(pupil, store, tmp_path):
+    def rows(name, count, answer="is it"):
+        made = [
+            {"prompt": f"what is {name} {n}? " * (1 + n % 9), "completion": f"{n} {answer}. " * 20}
+            for n in range(count)
+        ]
+        return str(write_lines(tmp_path / f"{name}.jsonl", made))
+
+    def asked(**keys):
+        cfg = DataConfig(**paths | keys)
+        data = prepare(cfg, pupil.tokenizer, store)
+        made = Examiner(data, data.tokenizer, cfg, ScoringConfig(), store)
+        return made.key, made.test_key, [row.line.id for row in made._papers["eval"].rows]
+
+    paths = {"path": rows("a", 9), "eval_path": rows("b", 400), "test_path": rows("c", 9)}
+    usual = asked()
+    assert 128 < len(usual[2]) < 400
+    assert asked(system="Answer briefly. " * 99) == asked(max_length=48) == usual
+    other = asked(test_path=rows("c", 9, "is not"))
+    assert (other[0] == usual[0], other[1] == usual[1]) == (True, False)
+    assert asked(test_path=None)[1] is None
 
 
 def test_the_reference_is_scored_once_and_only_what_matters_scores_anew(
@@ -155,7 +220,7 @@ def test_the_reference_is_scored_once_and_only_what_matters_scores_anew(
 def test_a_collapsed_file_gives_a_result(split_of, scores, collapsed, story):
     result, lines = scores(split_of(CHATS), collapsed, text=str(story), text_chunks=1, grammar=True)
     assert (result.eval_loss, result.kld, result.text.perplexity) == (None, None, None)
-    assert (result.tool_accuracy, result.top1_agreement) == (0, 0)
+    assert (counted(result), result.top1_agreement) == ((0, 6), 0)
     assert {line.reason for line in lines} == {"the model's logits are not numbers"}
 
 
@@ -174,7 +239,7 @@ def test_a_suite_and_a_text_are_scored_without_any_held_out_data(
     empty = prepare(DataConfig(path=path, eval_fraction=0), pupil.tokenizer, store).eval
     assert scores(empty)[1] == []
     result, lines = scores(empty, pupil.q4, tools=path, text=str(story), text_chunks=2)
-    assert (result.eval_loss, result.tool_cases, result.text.tokens) == (None, 6, 510)
+    assert (result.eval_loss, counted(result)[1], result.text.tokens) == (None, 6, 510)
     assert result.text.kld > 0
     assert [line.id for line in lines[:3]] == ["tools:1.1", "tools:2.1", "tools:2.2"]
 
@@ -189,7 +254,7 @@ def test_a_suite_replaces_the_held_out_calls_and_is_part_of_the_key(
     assert [line.correct for line in lines] == [None, None, True]
     assert result.examples == 2
     write_lines(path, [chat("go 7", calls(("move", {"x": 8})))])
-    assert scores(split, tools=cfg.tools)[0].tool_accuracy == 0
+    assert counted(scores(split, tools=cfg.tools)[0]) == (0, 1)
     assert key != scoring_key(split, cfg) != scoring_key(split, replace(cfg, tools=None))
 
 

@@ -13,8 +13,10 @@ import sys
 import tempfile
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from queue import SimpleQueue
 from typing import IO, Any, TypeVar
 
 from cogexp.core.errors import CogexpError, LlamaError
@@ -74,49 +76,80 @@ def last_words(log: str) -> str:
     return ""
 
 
-def run_in_child(
-    function: Callable[..., T],
-    *args: Any,
-    doing: str = "working",
-    timeout: float | None = None,
-    on_progress: Callable[[Any], object] | None = None,
-    log: list[str] | None = None,
-    **kwargs: Any,
-) -> T:
-    """The result of a module-level function, called in a child process.
+class Child:
+    """A process that calls functions, one at a time, and keeps what they leave behind.
 
-    `doing` completes "llama.cpp crashed while ...". `on_progress` gets each value that the child
-    passes to `report`. `log` receives the lines of llama.cpp's log, on failure too.
+    It starts with the first call, and anew after one that crashed or was interrupted.
     """
-    request = pickle.dumps((function, args, kwargs))
-    expired = threading.Event()
-    with tempfile.TemporaryFile("a+b") as log_file:
-        child = _start(log_file)
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(
+        self,
+        function: Callable[..., T],
+        *args: Any,
+        doing: str = "working",
+        timeout: float | None = None,
+        on_progress: Callable[[Any], object] | None = None,
+        log: list[str] | None = None,
+        **kwargs: Any,
+    ) -> T:
+        """The result of a module-level function.
+
+        `doing` completes "llama.cpp crashed while ...". `on_progress` gets each value that the
+        child passes to `report`. `log` receives the lines of llama.cpp's log, on failure too.
+        """
+        request = pickle.dumps(pickle.dumps((function, args, kwargs)))
+        process, expired = self._running(), threading.Event()
 
         def expire() -> None:
             expired.set()
-            child.kill()
+            process.kill()
 
         timer = threading.Timer(timeout or 0, expire)
         try:
             if timeout is not None:
                 timer.start()
-            kind, value = _converse(child, request, on_progress)
+            kind, value = _converse(process, request, on_progress)
+        except BaseException:  # or the next call would read the rest of this one's answer
+            self.close()
+            raise
         finally:
             timer.cancel()
-            _end(child)
-        text = _tail(log_file.fileno())
-    if log is not None:
-        log.extend(text.splitlines())
-    if kind == "result":
-        return value
-    if kind == "died" and expired.is_set():
-        value = TimedOut(f"llama.cpp was stopped after {timeout:g} s while {doing}.")
-    elif kind == "died":
-        value = _crash(child.returncode, text, doing)
-    if isinstance(value, Failure):
-        value.log = text
-    raise value
+        text = _tail(self._log.fileno())
+        self._log.truncate(0)
+        if log is not None:
+            log.extend(text.splitlines())
+        if kind == "result":
+            return value
+        if kind == "died" and expired.is_set():
+            value = TimedOut(f"llama.cpp was stopped after {timeout:g} s while {doing}.")
+        elif kind == "died":
+            value = _crash(process.returncode, text, doing)
+        if isinstance(value, Failure):
+            value.log = text
+        raise value
+
+    def close(self) -> None:
+        if self._process:
+            self._end()
+            self._process = None
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        # To a fork of this process, the child seems to have ended. So the fork starts its own.
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (`_end` closes it)
+            self._process = _start(self._log)
+            self._end = weakref.finalize(self, _end, self._process, self._log)
+        return self._process
+
+
+def run_in_child(function: Callable[..., T], *args: Any, **options: Any) -> T:
+    """`Child.call`, in a process of its own."""
+    with closing(Child()) as child:
+        return child.call(function, *args, **options)
 
 
 def report(value: Any) -> None:
@@ -159,11 +192,12 @@ def _converse(
             on_progress(value)
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
+def _end(child: subprocess.Popen[bytes], log_file: IO[bytes]) -> None:
     assert child.stdin is not None and child.stdout is not None
     child.kill()
     child.wait()
     child.stdout.close()
+    log_file.close()
     with suppress(BrokenPipeError):  # part of the request was never read
         child.stdin.close()
 
@@ -197,25 +231,30 @@ def serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _to_parent = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # stray prints join the log
-    try:
-        function, args, kwargs = pickle.load(sys.stdin.buffer)
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
-        result = function(*args, **kwargs)
-        sys.stdout.flush()
-        _send("result", result)
-    except (CogexpError, OSError) as error:
-        _send("error", error)
-    except MemoryError:
-        _send("error", Crash("llama.cpp's process ran out of memory."))
-    except Exception:
-        _send("error", RuntimeError(f"In llama.cpp's process:\n{traceback.format_exc()}"))
-    os._exit(0)
+    requests = SimpleQueue[bytes]()
+    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
+    while True:
+        try:
+            function, args, kwargs = pickle.loads(requests.get())
+            result = function(*args, **kwargs)
+            sys.stdout.flush()
+            _send("result", result)
+        except (CogexpError, OSError) as error:
+            _send("error", error)
+        except MemoryError:
+            _send("error", Crash("llama.cpp's process ran out of memory."))
+        except Exception:
+            _send("error", RuntimeError(f"In llama.cpp's process:\n{traceback.format_exc()}"))
 
 
-def _exit_with_parent() -> None:
+def _listen(requests: SimpleQueue[bytes]) -> None:
     """The parent holds our standard input open for as long as it lives."""
-    os.read(0, 1)
-    os._exit(1)
+    try:
+        with os.fdopen(os.dup(0), "rb") as parent:
+            while True:
+                requests.put(pickle.load(parent))
+    finally:
+        os._exit(1)
 
 
 def _send(kind: str, value: Any) -> None:

@@ -1,5 +1,6 @@
 """A GGUF file on its way through the stages, and the weights that it really holds."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,13 @@ import numpy as np
 from gguf import GGMLQuantizationType, LlamaFileType, quants
 from numpy.typing import NDArray
 
-from cogexp.runtime.llama.header import TENSOR_TYPES, TensorInfo, bits_per_weight, read_shards
+from cogexp.runtime.llama.header import (
+    TENSOR_TYPES,
+    Array,
+    TensorInfo,
+    bits_per_weight,
+    read_shards,
+)
 
 _USUAL_CONTEXT = 512
 _NARROW_LEVELS = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL")  # in blocks of 32, not 256
@@ -97,3 +104,14 @@ def trained_context(path: Path) -> int:
     header = read_shards(path)[0]
     length = header.metadata.get(f"{header.architecture}.context_length")
     return length if isinstance(length, int) and length > 0 else _USUAL_CONTEXT
+
+
+def prompting_key(path: Path) -> str:
+    """Files that share it have one template and one vocabulary, so they get the same prompts."""
+    digest = hashlib.sha256()
+    for key, value in sorted(read_shards(path)[0].metadata.items()):
+        if key.startswith("tokenizer."):
+            digest.update(
+                key.encode() + (value.raw() if isinstance(value, Array) else ascii(value).encode())
+            )
+    return digest.hexdigest()

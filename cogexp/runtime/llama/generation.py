@@ -98,8 +98,28 @@ def generate(
     return [replies[index] for index in range(len(jobs))]
 
 
+def reply_alone(model: Model, job: Job, sampling: Sampling, stream: int) -> Reply:
+    """With its probability. What it shares with the last prompt and reply is not read again."""
+    kept = common_length(model.held, job.ids[: job.silent]) if model.can_rewind else 0
+    if kept:
+        model.rewind(0, kept)
+    else:
+        model.clear()
+    model.held = []  # in case this fails midway
+    run = _Run(model, stream, job, sampling, kept, with_probability=True)
+    run.start(0)
+    while not run.has_read_all() or run.go_on():
+        _step(model, [run], None)
+    model.held = run.tokens
+    return run.reply
+
+
 def run_jobs(
-    model: Model, jobs: Sequence[Job], sampling: Sampling, on_logits: OnLogits | None = None
+    model: Model,
+    jobs: Sequence[Job],
+    sampling: Sampling,
+    on_logits: OnLogits | None = None,
+    with_probability: bool = False,
 ) -> Iterator[tuple[int, Reply]]:
     """Yield each job's index and reply as it ends. A job that asks for none gets an empty one."""
     for job in jobs:
@@ -110,11 +130,12 @@ def run_jobs(
     both = {at for at, job in enumerate(jobs) if job.scored and job.prompt_length}
     if both and not model.can_rewind:  # a wrong guess could not be taken back: make two passes
         first = [replace(job, prompt_length=None) if job.scored else job for job in jobs]
-        ended = run_jobs(model, first, sampling, on_logits)
+        ended = run_jobs(model, first, sampling, on_logits, with_probability)
         yield from ((index, reply) for index, reply in ended if index not in both)
         indices = sorted(both)
         second = [replace(jobs[index], scored=()) for index in indices]
-        yield from ((indices[at], reply) for at, reply in run_jobs(model, second, sampling))
+        ended = run_jobs(model, second, sampling, None, with_probability)
+        yield from ((indices[at], reply) for at, reply in ended)
         return
     model.clear()
     holder, held = model.runtime.sequences, list[int]()
@@ -124,7 +145,9 @@ def run_jobs(
         model.rewind(holder, kept)
         model.feed(prefix, kept, holder)
         held = prefix
-        runs = deque(_Run(model, index, jobs[index], sampling, shared) for index in indices)
+        runs = deque(
+            _Run(model, at, jobs[at], sampling, shared, with_probability) for at in indices
+        )
         yield from _run_group(model, runs, model.context_size - shared, on_logits)
 
 
@@ -167,12 +190,21 @@ def _step(model: Model, running: list["_Run"], on_logits: OnLogits | None) -> No
 class _Run:
     """A job under way."""
 
-    def __init__(self, model: Model, index: int, job: Job, sampling: Sampling, read: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        index: int,
+        job: Job,
+        sampling: Sampling,
+        read: int,
+        with_probability: bool,
+    ) -> None:
         self.index, self.scored = index, set(job.scored)
         self.reply = Reply(stop="" if job.prompt_length else "end")
+        self.reply.probability = 1.0 if with_probability else None
         self.sequence = -1
         self._model, self._job, self._sampling = model, job, sampling
-        self._tokens = list(job.ids[: job.given])
+        self.tokens = list(job.ids[: job.given])
         self._read = read
         self._text = b""
         self._prompt = job.prompt_length or 0
@@ -187,25 +219,28 @@ class _Run:
         self._sampler = Sampler(self._model, self._sampling, self.index, self._job.grammar)
 
     def next_entries(self, most: int) -> list[Entry]:
-        positions = range(self._read, min(len(self._tokens), self._read + most))
+        positions = range(self._read, min(len(self.tokens), self._read + most))
         self._read += len(positions)
         return [
-            Entry(int(self._tokens[at]), at, self.sequence, self._wants(at + 1)) for at in positions
+            Entry(int(self.tokens[at]), at, self.sequence, self._wants(at + 1)) for at in positions
         ]
 
     def _wants(self, position: int) -> bool:
         return position in self.scored or (self._next is not None and position >= self._next)
 
     def has_read_all(self) -> bool:
-        return self._read == len(self._tokens)
+        return self._read == len(self.tokens)
 
     def consider(self, position: int, logits: Logits) -> None:
         """Pick the reply's next token, if all tokens before `position` are the reply's own."""
         if position != self._next:
             return
         token = self._sampler.pick(logits)
+        if token is not None and self.reply.probability is not None:
+            odds = np.exp(logits - logits.max())
+            self.reply.probability *= float(odds[token] / odds.sum())
         self._add(token)
-        guessed = position < len(self._tokens) and token == self._tokens[position]
+        guessed = position < len(self.tokens) and token == self.tokens[position]
         self._next = position + 1 if guessed and not self.reply.stop else None
 
     def _add(self, token: int | None) -> None:
@@ -229,9 +264,9 @@ class _Run:
             self._sampler.close()
             return False
         length = self._prompt + len(self.reply.tokens) - 1
-        if length < len(self._tokens):
+        if length < len(self.tokens):
             self._model.rewind(self.sequence, length)
-        self._tokens[length:] = self.reply.tokens[-1:]
+        self.tokens[length:] = self.reply.tokens[-1:]
         self._read, self._next = length, length + 1
         self.scored = set()
         return True

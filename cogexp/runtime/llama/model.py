@@ -96,6 +96,7 @@ class Model(Vocabulary):
         self.can_rewind = not (
             lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle)
         )
+        self.held: list[int] = []  # the tokens that a lone reply has left in sequence 0
         self._memory = lib.llama_get_memory(self.context)
         self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
 
@@ -180,6 +181,7 @@ class Model(Vocabulary):
         return result
 
     def clear(self) -> None:
+        self.held = []
         lib.llama_memory_clear(self._memory, False)
 
     def rewind(self, sequence: int, length: int) -> None:

@@ -1,0 +1,195 @@
+"""A model that stays loaded. llama.cpp holds it in a child process, so a crash ends only that."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from cogexp.api.model import find_model
+from cogexp.api.predictions import Rows
+from cogexp.api.rows import as_path
+from cogexp.core import console
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.rules import Section, number
+from cogexp.core.errors import CogexpError, ConfigError, DataError, LlamaError, suggest
+from cogexp.core.store import Store
+from cogexp.data.read.rows import BadRow
+from cogexp.data.records.calls import read_tool_list
+from cogexp.data.records.chats import read_turns
+from cogexp.runtime.asking import Chat, Replying, Said, asking, preload, reply_to, report_replies
+from cogexp.runtime.llama.child import Child
+from cogexp.runtime.llama.jobs import Sampling
+
+History = Iterable[Mapping[str, Any] | Sequence[str]]
+
+_ROLES = ("system", "user", "assistant")
+_HISTORY = 'Give (question, answer) pairs of texts, or messages with "role" and "content".'
+
+
+@dataclass
+class Options(Section):
+    """Those of `cogexp chat`."""
+
+    system: str | None = None
+    tools: str | Path | None = None
+    grammar: bool = False
+    max_reply_tokens: int = number(512, at_least=1)
+    temperature: float = number(0.0, at_least=0)
+    threads: int | None = number(None, at_least=1)
+    gpu_layers: Any = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.gpu_layers != "auto" and not str(self.gpu_layers).isdecimal():
+            raise ConfigError(f"gpu_layers={self.gpu_layers} must be auto, or a number from 0.")
+
+
+class Reply(str):
+    """A model's reply."""
+
+    confidence: float | None  # the product of its tokens' probabilities, with the end token's
+    ended: bool  # False where it was cut off
+
+
+class LoadedModel:
+    """Threads may share one, and take turns."""
+
+    def __init__(self, model: Any, options: Options) -> None:
+        found = find_model(model)
+        self.path, self._columns = found.path.absolute(), found.columns
+        self._system = options.system
+        self._tools = read_tool_list(os.fspath(options.tools)) if options.tools else []
+        self._how = Replying(
+            options.max_reply_tokens,
+            found.grammar() if options.grammar else None,
+            options.threads,
+            options.gpu_layers if options.gpu_layers == "auto" else int(options.gpu_layers),
+            sampling=Sampling(temperature=options.temperature),
+        )
+        self._lock = threading.Lock()
+        self._child: Child | None = Child()
+        self._child.call(preload, self.path, self._how, doing=f"loading {self.path}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._child:
+                self._child.close()
+            self._child = None
+
+    def ask(self, prompt: str, history: History | None = ()) -> Reply:
+        """One reply, after the turns in `history`."""
+        return self.stream(prompt, history, None)
+
+    def stream(
+        self, prompt: str, history: History | None, show: Callable[[str], None] | None
+    ) -> Reply:
+        """`ask`, while `show` gets the reply a piece at a time."""
+        if not isinstance(prompt, str):
+            raise DataError(f"The prompt must be a text, and not {type(prompt).__name__}.")
+        chat = self._completed({"messages": [*_messages(history), _turn("user", prompt)]})
+        said = self._call(reply_to, chat, show, in_pieces=show is not None)
+        if said.trouble:
+            raise LlamaError(f"{self.path} cannot reply: {said.trouble}.")
+        return _reply(said)
+
+    def predict(self, rows: Any) -> list[Reply | None]:
+        """A reply for each row, in order. None for one that cannot be asked."""
+        chats, said = self._chats(rows), list[Said]()
+        self._call(report_replies, [self._completed(x) for x in chats if x], said.extend)
+        waiting = iter(said)
+        said = [next(waiting) if x else Said("", False, "it holds no question") for x in chats]
+        if missing := [(at, x.trouble) for at, x in enumerate(said, 1) if x.trouble]:
+            console.warn(
+                f"{len(missing):,} of {len(said):,} rows got no reply (first: row "
+                f"{missing[0][0]}: {missing[0][1]})."
+            )
+        return [None if x.trouble else _reply(x) for x in said]
+
+    def _call(self, function: Callable[..., Any], asked: Any, take: Any, **more: Any) -> Any:
+        with self._lock:
+            if self._child is None:
+                raise CogexpError(f"{self.path} has been closed. Load it again.")
+            return self._child.call(
+                function, self.path, asked, self._how, doing="replying", on_progress=take, **more
+            )
+
+    def _completed(self, chat: Chat) -> Chat:
+        messages = chat["messages"]
+        if self._system and messages[0]["role"] != "system":
+            messages = [_turn("system", self._system), *messages]
+        return {"messages": messages, "tools": chat.get("tools") or self._tools}
+
+    def _chats(self, rows: Any) -> list[Chat | None]:
+        if isinstance(rows, str | os.PathLike | Mapping) or not isinstance(rows, Iterable):
+            raise DataError(
+                "predict takes a list of texts or of rows, a DataFrame or a Dataset. For one text "
+                "there is ask, and for a file cogexp.predict."
+            )
+        if not (hasattr(rows, "columns") or hasattr(rows, "features")):
+            rows = list(rows)
+            if not any(isinstance(row, Mapping | list) for row in rows):
+                return [
+                    {"messages": [_turn("user", x)]} if isinstance(x, str) else None for x in rows
+                ]
+        chats: list[Chat | None] = [None] * len(rows)
+        with TemporaryDirectory(prefix="cogexp-") as folder:
+            path = as_path(rows, Store(Path(folder), quiet=True), "rows")
+            cfg = DataConfig(path, columns=self._columns, skip_bad_rows=True)
+            for item in Rows(cfg, own_columns=False).items() if chats else ():
+                if not (line := item.source.rpartition("line ")[2]).isdecimal():
+                    raise DataError("These rows hold other rows. Pass the inner ones.")
+                chats[int(line) - 1] = asking(item.record)
+        return chats
+
+
+def load(model: Any, **options: Any) -> LoadedModel:
+    """`model` is a GGUF file, or a run or a sweep for its pick. The options are `cogexp chat`'s."""
+    known = [item.name for item in fields(Options)]
+    for name in options.keys() - known:
+        raise ConfigError(f"There is no option {name}. {suggest(name, known)}")
+    return LoadedModel(model, Options(**{k: v for k, v in options.items() if v is not None}))
+
+
+def ask(model: Any, prompt: str, history: History | None = (), **options: Any) -> Reply:
+    """One reply, after the turns in `history`. For more than one, `load` the model."""
+    with load(model, **options) as loaded:
+        return loaded.ask(prompt, history)
+
+
+def _reply(said: Said) -> Reply:
+    reply = Reply(said.text)
+    reply.confidence, reply.ended = said.confidence, said.ended
+    return reply
+
+
+def _turn(role: str, text: str) -> Chat:
+    return {"role": role, "content": str(text)}  # as a Reply, it would cost the child an import
+
+
+def _messages(history: History | None) -> list[Chat]:
+    if isinstance(history, str | Mapping) or not isinstance(history, Iterable | None):
+        raise DataError(f"history must be a list, and not {type(history).__name__}. {_HISTORY}")
+    messages: list[Chat] = []
+    for place, item in enumerate(history or (), 1):
+        if isinstance(item, list | tuple) and [isinstance(x, str) for x in item] == [True, True]:
+            messages += [_turn("user", item[0]), _turn("assistant", item[1])]
+        elif not isinstance(item, Mapping):
+            raise DataError(f"history, item {place}, is {item!r:.60}. {_HISTORY}")
+        elif len(item) == 2 and item.get("role") in _ROLES and isinstance(item.get("content"), str):
+            messages.append(_turn(item["role"], item["content"]))  # it may be empty
+        else:
+            try:
+                messages += read_turns([dict(item)], "history")
+            except BadRow as error:
+                reason = str(error).removeprefix("in turn 1, ")
+                raise DataError(f"history, item {place}: {reason}. {_HISTORY}") from error
+    return messages

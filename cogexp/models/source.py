@@ -3,7 +3,9 @@
 Some mirrors serve files but no listing of them, so none is asked for.
 """
 
-from dataclasses import dataclass
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -48,13 +50,11 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import errors
 
     try:
-        repository = _Repository(name, revision)
-        present = [file for file in _SMALL_FILES if repository.fetch(file)]
-        if repository.folder is None:
-            raise repository.silence or repository.refusals[0]
-        for config in _WEIGHTS_FOR.keys() & present if weights else ():
-            repository.fetch_weights(_WEIGHTS_FOR[config])
-        return repository.folder
+        if not _answers(name, revision):
+            # The client would wait and retry for each file that the model does not have.
+            with suppress(errors.LocalEntryNotFoundError):
+                return _Repository(name, revision, cache_only=True).fetch_all(weights)
+        return _Repository(name, revision, cache_only=False).fetch_all(weights)
     except errors.HFValidationError as error:
         raise ModelError(f"Model {name}: no such folder. Check the path.") from error
     except errors.GatedRepoError as error:
@@ -74,29 +74,44 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
         ) from error
 
 
+def _answers(name: str, revision: str | None) -> bool:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    url = hf_hub_url(name, "config.json", revision=revision)
+    try:
+        get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER)
+    except Exception as error:  # if the cache cannot serve, the download meets and reports it
+        return _means_absent(error)  # a tokenizer has no config.json
+    return True
+
+
+@dataclass
 class _Repository:
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name, self.revision = name, revision
-        self.folder: Path | None = None  # of the commit that the first file came from
-        self.refusals: list[Exception] = []
-        self.silence = self._silence()
+    name: str
+    revision: str | None
+    cache_only: bool
+    folder: Path | None = None  # of the commit that the first file came from
+    refusals: list[Exception] = field(default_factory=list)
 
-    def _silence(self) -> Exception | None:
-        """Why only the cache can serve, if so. A download would wait for an answer for ever."""
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    def fetch_all(self, weights: bool) -> Path:
+        present = [file for file in _SMALL_FILES if self._fetch(file)]
+        if self.folder is None:
+            raise self.refusals[0]
+        for config in _WEIGHTS_FOR.keys() & present if weights else ():
+            found = next(filter(self._fetch, _WEIGHTS_FOR[config]), "")
+            index = read_json(self.folder / found)["weight_map"] if found.endswith(".json") else {}
+            is_whole = bool(found) and all(map(self._fetch, sorted(set(index.values()))))
+            if self.cache_only and not is_whole:
+                raise self.refusals[0]
+            if found and not is_whole:
+                raise FileNotFoundError(f"a shard that {found} lists is missing")
+        return self.folder
 
-        url = hf_hub_url(self.name, "config.json", revision=self.revision)
-        try:
-            get_hf_file_metadata(url, timeout=_SECONDS_TO_ANSWER)
-        except Exception as error:  # the HTTP library's errors, which the client passes on
-            return None if _means_absent(error) else error  # a tokenizer has no config.json
-        return None
-
-    def fetch(self, file: str) -> bool:
-        """Whether the repository has the file. A failure that leaves this open is raised."""
+    def _fetch(self, file: str, retries: int = 3) -> bool:
+        """Whether the repository has the file. The client retries what may pass, such as a 429."""
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-        if self.folder is not None:
+        if self.folder is not None and not self.cache_only:
             known = try_to_load_from_cache(self.name, file, revision=self.folder.name)
             if known is not None:
                 return isinstance(known, str)
@@ -105,24 +120,19 @@ class _Repository:
                 self.name,
                 file,
                 revision=self.revision,
-                local_files_only=self.silence is not None,
+                local_files_only=self.cache_only,
                 tqdm_class=_DownloadBar,
             )
         except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            if not (self.silence or _means_absent(error.__cause__) or _means_absent(error)):
+            if retries and _status(error) >= 500:  # but not this, once it asks for the content
+                time.sleep(1)
+                return self._fetch(file, retries - 1)
+            if not (self.cache_only or _means_absent(error.__cause__) or _means_absent(error)):
                 raise
             self.refusals.append(error)
             return False
         self.folder = self.folder or Path(path).parents[file.count("/")]
         return True
-
-    def fetch_weights(self, choices: tuple[str, ...]) -> None:
-        assert self.folder is not None
-        found = next(filter(self.fetch, choices), "")
-        shards = read_json(self.folder / found)["weight_map"] if found.endswith(".json") else {}
-        whole = bool(found) and all(map(self.fetch, sorted(set(shards.values()))))
-        if not whole and (self.silence or found):
-            raise self.silence or FileNotFoundError(f"a shard that {found} lists is missing")
 
 
 def _means_absent(error: BaseException | None) -> bool:
@@ -130,8 +140,11 @@ def _means_absent(error: BaseException | None) -> bool:
     from huggingface_hub import errors
 
     named = errors.RepositoryNotFoundError | errors.RevisionNotFoundError
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return status in (403, 404) and not isinstance(error, named)
+    return _status(error) in (403, 404) and not isinstance(error, named)
+
+
+def _status(error: BaseException | None) -> int:
+    return getattr(getattr(error, "response", None), "status_code", 0)
 
 
 class _DownloadBar(tqdm):

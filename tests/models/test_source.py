@@ -5,9 +5,11 @@ import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
+from huggingface_hub.utils import _http
 
 from cogexp.core.errors import ModelError
 from cogexp.models import source
@@ -27,6 +29,8 @@ class Handler(BaseHTTPRequestHandler):
         # Like some mirrors, it has no listing, and does not say why a file is missing.
         status, body = (200, files[name]) if name in files else (404, "")
         status, body = files.get("refusal", (status, body))
+        if failures := self.server.failures.get((self.command, name)):
+            status, body = failures.pop(), "Try again"
         self.send_response(status)
         self.send_header("X-Request-Id", "Root=1-abc")
         if status > 404:
@@ -57,12 +61,21 @@ def locate(name="me/model"):
 
 
 @pytest.fixture
-def files(monkeypatch, tmp_path):
+def failures(monkeypatch):
+    """By method and file, the statuses that come before the true answer."""
+    for module in (_http, source):
+        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=lambda seconds: None))
+    return {}
+
+
+@pytest.fixture
+def files(failures, monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         names = "README.md", "config.json", "model.safetensors", "onnx/config.json", TOOL_USE
         server.files = {name: name for name in names}
+        server.failures = failures
         point_at(server.server_port, monkeypatch)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server.files
@@ -82,6 +95,8 @@ def test_named_templates_come_too_and_the_key_follows_only_what_is_fetched(files
 def test_a_hub_that_never_answers_leaves_the_cache_in_use(files, monkeypatch):
     online = locate()
     monkeypatch.setattr(source, "_SECONDS_TO_ANSWER", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    monkeypatch.setattr(file_download, "_ETAG_RETRY_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         point_at(mute.getsockname()[1], monkeypatch)
         assert locate() == online
@@ -106,3 +121,28 @@ def test_a_refusal_gives_the_servers_whole_message_and_no_request_id(files):
         locate()
     assert f"HTTP 451: {said}" in str(caught.value)
     assert "Root=" not in str(caught.value)
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.parametrize("name", ["config.json", "merges.txt", "model.safetensors"])
+def test_a_passing_refusal_is_tried_again(files, failures, status, method, name):
+    files["merges.txt"] = "merges.txt"
+    failures[method, name] = [status] * 3
+    assert (locate().folder / name).read_text() == name
+    assert failures[method, name] == []
+
+
+def test_a_passing_refusal_does_not_hide_weights_that_the_cache_lacks(files, failures):
+    source.download.cache_clear()
+    source.locate("me/model", weights=False)
+    failures["HEAD", "config.json"] = [429]
+    assert (locate().folder / "model.safetensors").exists()
+
+
+def test_a_lasting_refusal_leaves_the_cache_in_use_and_is_otherwise_reported(files):
+    online = locate()
+    files["refusal"] = (503, "Down for repairs")
+    assert locate() == online
+    with pytest.raises(ModelError, match="HTTP 503: Down for repairs"):
+        locate("me/other")

@@ -31,28 +31,80 @@ from cogexp.runtime.chat.probe import (
     tool,
 )
 from cogexp.runtime.chat.renderer import added_bos
+from cogexp.runtime.llama.header import read_header
 
-_NO_TEMPLATE = "{{ .Prompt }}"
+_USUAL_CONTEXT = 4096  # Ollama's least default. It drops the start of a longer prompt.
+# Ollama writes these architectures' prompts with code of its own, whatever TEMPLATE says.
+_BUILT_IN = ("laguna", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni")
+_TURNS = [say("user", ASKED), say("assistant", ANSWER), say("user", ASKED_AGAIN)]
+_CHATS = [
+    [*system, *turns] for system in ([], [say("system", SYSTEM)]) for turns in (_TURNS[:1], _TURNS)
+]
 
 
 class _Unlike(Exception):
-    """The Jinja template does not write a chat's parts once each and in order."""
+    """Ollama cannot be made to write what the Jinja template writes."""
 
 
-def write_modelfile(gguf: Path, tokenizer: Any, target: Path) -> None:
+def write_modelfile(gguf: Path, tokenizer: Any, target: Path, context: int = 0) -> None:
+    """Nothing is written where Ollama would give the model other prompts than were scored.
+
+    `context` is the most tokens that a scored prompt and its reply can have.
+    """
     source = os.path.relpath(gguf.absolute(), target.absolute().parent)
     lines = [f"# ollama create NAME -f {target.name}", f"FROM {_quoted(f'./{source}')}"]
+    architecture = read_header(gguf).architecture
     try:
-        template = _Layout(tokenizer).template()
-        lines.append(f'TEMPLATE """{template}"""')
+        lines += _prompting(architecture, tokenizer)
     except _Unlike:
-        console.warn(f"{target.name} has no TEMPLATE: the model's has no form that Ollama reads.")
-    # Replies were scored greedily. Ollama's own defaults sample, and penalize repeated tokens.
-    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
+        target.unlink(missing_ok=True)
+        way = "llama-server runs the file's own template"
+        if architecture not in (*_BUILT_IN, "gemma4"):
+            way += ", and so does Ollama 0.30 or later, given only a FROM line"
+        console.warn(f"{gguf.name} has no Modelfile: none would give the trained prompts. {way}.")
+        return
+    if tokenizer.chat_template:
+        lines += [
+            "# Greedy, as scored. /v1 ignores the temperature but not top_k: remove it to sample.",
+            *(f"PARAMETER {own}" for own in ("temperature 0", "top_k 1", "repeat_penalty 1")),
+        ]
+    if context > _USUAL_CONTEXT:
+        lines.append(f"PARAMETER num_ctx {context}")
     stops = dict.fromkeys((end_of_turn(tokenizer), tokenizer.eos_token_id))
     for token in tokenizer.convert_ids_to_tokens([id for id in stops if id is not None]):
         lines.append(f"PARAMETER stop {_quoted(token)}")
     write_text(target, "\n".join(lines) + "\n")
+
+
+def _prompting(architecture: str, tokenizer: Any) -> list[str]:
+    if architecture == "gemma4":
+        return _for_gemma4(tokenizer)
+    if architecture in _BUILT_IN:
+        raise _Unlike
+    template = _Layout(tokenizer).template() if tokenizer.chat_template else "{{ .Prompt }}"
+    return [f'TEMPLATE """{template}"""']
+
+
+def _for_gemma4(tokenizer: Any) -> list[str]:
+    """Ollama's renderer cannot be turned off. It serves where the template writes the same."""
+    plain = render(tokenizer, _TURNS[:1]) or ""
+    found = re.search(r"<\|turn>system\n(.*?)<turn\|>", plain, re.DOTALL)
+    default = [say("system", found[1].strip())] if found else []
+    thought = "<|channel>thought\n<channel|>" if plain.endswith("<channel|>") else ""
+    for chat in _CHATS:
+        turns = "".join(
+            f"<|turn>{turn['role'].replace('assistant', 'model')}\n{turn['content']}<turn|>\n"
+            for turn in (chat if chat[0]["role"] == "system" else default + chat)
+        )
+        if render(tokenizer, chat) != f"<bos>{turns}<|turn>model\n{thought}":
+            raise _Unlike
+    # With its own parser, Ollama would turn thinking on for every request that does not refuse it.
+    lines = [f"RENDERER gemma4-{'large' if thought else 'small'}", "PARSER passthrough"]
+    for turn in default:
+        if re.search(r'"{3}|"\Z', turn["content"]) or _unprintable(turn["content"]) - {"\t"}:
+            raise _Unlike  # SYSTEM has no escapes
+        lines.append(f'SYSTEM """{turn["content"]}"""')
+    return lines
 
 
 class _Layout:
@@ -62,10 +114,13 @@ class _Layout:
         self._bos = "" if bos is None else tokenizer.convert_ids_to_tokens(bos)  # Ollama adds it
 
     def template(self) -> str:
-        if not self._tokenizer.chat_template:
-            return _NO_TEMPLATE
-        chat = [say("user", ASKED), say("assistant", ANSWER), say("user", ASKED_AGAIN)]
-        _, to_answer, to_user, to_reply = self._around(chat, ASKED, ANSWER, ASKED_AGAIN)
+        _, to_answer, to_user, to_reply = self._around(_TURNS, ASKED, ANSWER, ASKED_AGAIN)
+        for chat in _CHATS:  # as in Mistral's templates, the system message may move with the turns
+            if (text := render(self._tokenizer, chat)) is not None:
+                head = self._around(chat[: chat.index(_TURNS[0]) + 1], ASKED)[0]
+                later = to_answer + ANSWER + to_user + ASKED_AGAIN if _TURNS[1] in chat else ""
+                if text != head + ASKED + later + to_reply:
+                    raise _Unlike
         # The text between two turns, by the kind of each. "reply" is the turn to be generated.
         joints = {
             "user assistant": to_answer,
@@ -213,7 +268,12 @@ def _text(text: str) -> str:
     def escaped(match: re.Match[str]) -> str:
         return '{{ "' + "".join(f"\\x{byte:02x}" for byte in match[0].encode()) + '" }}'
 
-    return re.sub(r'\{\{+|\{\Z|"{3,}|[\x00-\x09\x0b-\x1f\x7f-\xa0\u2000-\u206f]', escaped, text)
+    return re.sub("|".join([r'\{\{+|\{\Z|"{3,}', *_unprintable(text)]), escaped, text)
+
+
+def _unprintable(text: str) -> set[str]:
+    """Ollama drops most of these from a Modelfile."""
+    return {char for char in text if not char.isprintable()} - {"\n"}
 
 
 def _quoted(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import sentencepiece
@@ -205,3 +206,14 @@ def from_pieces(folder, opening, template=GEMMA_TURNS):
         chat_template=template,
         name_or_path=str(folder),
     )
+
+
+def greedy_reply(model, tokenizer, chat, tokens=8):
+    """From transformers. The model is first held to letters, so that any reply is valid text."""
+    words = [id for id in range(len(tokenizer)) if re.fullmatch("[a-z]+", tokenizer.decode([id]))]
+    with torch.no_grad():
+        head = model.get_output_embeddings().weight
+        head[[id for id in range(len(head)) if id not in words]] = 0
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    settings = {"do_sample": False, "repetition_penalty": 1.0, "max_new_tokens": tokens}
+    return tokenizer.decode(model.generate(**ids, **settings)[0, -tokens:])

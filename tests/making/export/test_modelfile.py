@@ -3,6 +3,7 @@ from urllib.error import HTTPError
 
 import pytest
 import torch
+from gguf import GGUFWriter
 from transformers import AutoModelForCausalLM
 
 from cogexp.core.config.shipping import QuantizingConfig
@@ -12,11 +13,12 @@ from cogexp.models.tokenizer import load_tokenizer
 from cogexp.runtime.chat.amend import amend_template
 from cogexp.runtime.chat.probe import say
 from cogexp.runtime.chat.renderer import Renderer, render_prompt
-from tests.making.export.models import from_pieces, save
+from tests.making.export.models import from_pieces, greedy_reply, random_model, save
 from tests.making.export.servers import real_template, serving_ollama
+from tests.tiny import CHATML
 
 AWKWARD_TEMPLATE = (
-    """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t' + m.role + '{' + m.content }}}\n"""
+    """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t\u3000\ufeff' + m.role + '{' + m.content }}}\n"""
     "{% endfor %}"
 )
 ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
@@ -39,12 +41,16 @@ TOOL_CHATS = [
 ]
 
 
-def modelfile_for(tokenizer, folder, gguf=None):
+def modelfile_for(tokenizer, folder, gguf=None, architecture="llama", **options):
     tokenizer.save_pretrained(folder / "model")
     target = folder / "gguf" / "Modelfile"
-    write_modelfile(
-        gguf or target.with_name("Q4_K_M.gguf"), load_tokenizer(folder / "model"), target
-    )
+    if gguf is None:
+        target.parent.mkdir(exist_ok=True)
+        writer = GGUFWriter(gguf := target.with_name("Q4_K_M.gguf"), architecture)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+    write_modelfile(gguf, load_tokenizer(folder / "model"), target, **options)
     return target
 
 
@@ -64,10 +70,22 @@ def test_a_model_without_a_chat_template_takes_plain_text(tokenizer, tmp_path):
     assert 'TEMPLATE """{{ .Prompt }}"""' in modelfile_for(tokenizer, tmp_path).read_text()
 
 
-def test_a_template_that_cannot_be_restated_is_left_out_aloud(tokenizer, tmp_path, capsys):
-    tokenizer.chat_template = "{{ messages[-1].content | lower }}"
-    assert "TEMPLATE" not in modelfile_for(tokenizer, tmp_path).read_text()
-    assert "has no TEMPLATE" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("architecture", "template"),
+    [
+        ("llama", "{{ messages[-1].content | lower }}"),
+        ("llama", "{% for m in messages %}{{ loop.revindex }}. {{ m.content }}{% endfor %}"),
+        ("nemotron_h", CHATML),
+        ("gemma4", CHATML),
+    ],
+)
+def test_no_modelfile_ships_that_would_give_other_prompts(
+    architecture, template, tokenizer, tmp_path, capsys
+):
+    assert modelfile_for(tokenizer, tmp_path).exists()
+    tokenizer.chat_template = template
+    assert not modelfile_for(tokenizer, tmp_path, architecture=architecture).exists()
+    assert "has no Modelfile" in capsys.readouterr().err
 
 
 def test_the_templates_switches_apply(tokenizer, tmp_path):
@@ -83,8 +101,8 @@ def ollama(tiny_llama, tmp_path_factory):
     """Gives, for a tokenizer, a function from a chat to the prompt that Ollama makes of it."""
     home = tmp_path_factory.mktemp("ollama")
 
-    def create(tokenizer, gguf=None):
-        post = load(modelfile_for(tokenizer, home, gguf or tiny))
+    def create(tokenizer, gguf=None, **options):
+        post = load(modelfile_for(tokenizer, home, gguf or tiny, **options))
 
         def prompt(messages, tools=None):
             body = {"model": "tiny", "messages": messages, "tools": tools, "stream": False}
@@ -169,3 +187,55 @@ def test_ollama_returns_a_reply_as_a_call(ollama, tiny_llama, tokenizer, tmp_pat
     (call,) = reply["message"]["tool_calls"]
     assert (call["function"]["name"], call["function"]["arguments"]) == ("add", {"a": 8})
     assert reply["done_reason"] == "stop"
+
+
+def test_a_plain_request_gets_the_greedy_reply_on_both_routes(
+    ollama, tokenizer, tmp_path, exported
+):
+    model = random_model("llama", len(tokenizer))
+    wanted = greedy_reply(model, tokenizer, [ASK])
+    post = ollama(tokenizer, exported(save(tmp_path / "model", model, tokenizer))).post
+    body = {"model": "tiny", "messages": [ASK], "stream": False}
+
+    def reply(**options):
+        return post("/api/chat", body | {"options": {"num_predict": 8, **options}})["message"]
+
+    assert reply()["content"] == wanted
+    (choice,) = post("/v1/chat/completions", body | {"max_tokens": 8})["choices"]
+    assert choice["message"]["content"] == wanted
+    assert reply(temperature=1, top_k=40, seed=1)["content"] != wanted
+
+
+def test_a_long_chat_is_not_cut(ollama, tokenizer, tmp_path, exported):
+    model = random_model("llama", len(tokenizer), max_position_embeddings=8192)
+    file = exported(save(tmp_path / "model", model, tokenizer))
+    chat = [say("user", "~" * 4500), ANSWER, MORE]
+    assert ollama(tokenizer, file, context=5000)(chat) == render_prompt(tokenizer, chat)
+
+
+@pytest.fixture(scope="module")
+def gemma4(pieces, tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("gemma4"), from_pieces(pieces, "none")
+    sizes = {"head_dim": 64, "global_head_dim": 128, "hidden_size_per_layer_input": 32}
+    model = random_model(
+        "gemma4_text",
+        len(tokenizer),
+        layer_types=["sliding_attention", "full_attention"],
+        vocab_size_per_layer_input=len(tokenizer),
+        **sizes,
+    )
+    save(folder / "model", model, tokenizer)
+    file = export(folder / "model", "gemma", QuantizingConfig(), Store(folder))
+    tokenizer.add_special_tokens({"bos_token": "<bos>"})  # as Ollama's renderer spells it
+    return tokenizer, file.path
+
+
+@pytest.mark.parametrize("system", [None, 'Say "yes"\n\tor no, {{ .x }} é.'])
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v2"])
+def test_ollama_makes_gemma_4s_prompts_with_training_s_system(name, system, ollama, gemma4):
+    tokenizer, file = gemma4
+    tokenizer.chat_template = real_template(name)
+    amend_template(tokenizer, (), system=system)
+    prompt = ollama(tokenizer, file)
+    for chat in CHATS:
+        assert prompt(chat) == render_prompt(tokenizer, chat)

@@ -13,13 +13,13 @@ from cogexp.core.errors import ConfigError, LlamaError
 from cogexp.data.bundled import RTS_PROMPT
 from cogexp.doctor.findings import Changes, Diagnosis
 from cogexp.doctor.reference import Reference
-from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.samples import OPENINGS, ORDERS, QUESTIONS, TEXT
 from cogexp.runtime.chat.renderer import TemplateError
 from cogexp.runtime.llama import probe
 from cogexp.runtime.llama.child import TimedOut, run_in_child
 from cogexp.runtime.llama.header import Array, Header
 from cogexp.runtime.llama.jobs import Reply, Runtime, Sampling
+from cogexp.runtime.llama.rewrite import write_copy
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from cogexp.doctor.examine import examine, opened
 from cogexp.doctor.examined_file import Settings
 from cogexp.doctor.findings import Diagnosis, Finding
 from cogexp.doctor.reference import Reference
-from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.structure import read_structure
+from cogexp.runtime.llama.rewrite import write_copy
 
 _MOST_ROUNDS = 6
 

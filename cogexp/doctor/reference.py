@@ -60,7 +60,7 @@ class Reference:
         from cogexp.core.config.shipping import QuantizingConfig
         from cogexp.core.store import Store
         from cogexp.making.export.stage import export
-        from cogexp.models.adapters import with_adapter_merged
+        from cogexp.models.loading import with_adapter_merged
 
         assert self._source is not None
         self._folder = TemporaryDirectory(prefix="cogexp-")

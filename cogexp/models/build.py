@@ -14,10 +14,9 @@ from cogexp.core.config import targets
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ModelError, first_line
-from cogexp.core.libraries import import_extra
 from cogexp.core.results import RESULT_FILE, Origin, read_result
 from cogexp.core.store import Store
-from cogexp.models.adapters import with_adapter_merged
+from cogexp.models.loading import dequantized, load_model, with_adapter_merged
 from cogexp.models.source import ModelSource, locate
 from cogexp.models.tokenizer import load_tokenizer, train_tokenizer
 from cogexp.runtime.chat.probe import render, say
@@ -94,7 +93,7 @@ class Blueprint:
             return AutoModelForCausalLM.from_config(
                 self.transformers_config(), dtype=dtype or torch.float32
             )
-        model = self._load(self.source.folder, dtype, quantized_on)
+        model = load_model(self.source.folder, dtype, self.transformers_config(), quantized_on)
         rows = model.get_input_embeddings().num_embeddings
         if self.cfg.resize_embeddings and len(self.tokenizer) > rows:
             model.resize_token_embeddings(len(self.tokenizer))
@@ -119,34 +118,6 @@ class Blueprint:
             )
         return model
 
-    def _load(self, folder: Path, dtype: torch.dtype | None, quantized_on: Any) -> Any:
-        from safetensors import SafetensorError
-        from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-
-        options: dict[str, Any] = {"config": self.transformers_config(), "dtype": dtype or "auto"}
-        options["config"].dtype = dtype  # it may misstate that of the weights
-        if quantized_on is not None:
-            import_extra("bitsandbytes", "qlora", "model.load_in_4bit")
-            options["device_map"] = {"": quantized_on}
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-            )
-        try:
-            model, found = AutoModelForCausalLM.from_pretrained(
-                folder, output_loading_info=True, **options
-            )
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise ModelError(
-                f"Model {self.cfg.name} does not load as a causal language model: "
-                f"{first_line(error)}"
-            ) from error
-        if missing := sorted(found["missing_keys"]):  # transformers fills them with noise
-            raise ModelError(
-                f"Model {self.cfg.name} lacks {len(missing)} of its tensors, such as {missing[0]}. "
-                "Check that it is a whole causal language model."
-            )
-        return model
-
 
 def plan_model(
     cfg: ModelConfig, seed: int, texts: Callable[[], tuple[Iterable[str], str]], store: Store
@@ -168,6 +139,8 @@ def plan_model(
     else:
         assert source is not None  # the config is refused otherwise
         folder = source.tokenizer_folder
+    if source and cfg.load_in_4bit:
+        source = dequantized(source, store)
     return Blueprint(cfg, source, load_tokenizer(folder), seed)
 
 

@@ -53,6 +53,7 @@ def add_adapter(model: Any, cfg: ModelConfig, new_tokens: Sequence[int] = ()) ->
     except ValueError as error:
         raise ModelError(f"model.lora_targets: {first_line(error)}") from error
     adapted.peft_config["default"].base_model_name_or_path = cfg.name  # not the cache's folder
+    adapted.peft_config["default"].revision = cfg.revision
     return adapted
 
 

@@ -12,12 +12,14 @@ import torch
 from cogexp.core import console
 from cogexp.core.config import targets
 from cogexp.core.errors import ConfigError
+from cogexp.core.files import write_json
 from cogexp.core.loggers import Logger
 from cogexp.core.results import TrainResult
 from cogexp.data.examples import Example, sample_indices
 from cogexp.data.records.reading import counted
 from cogexp.models.compute.device import Hardware
 from cogexp.models.compute.heap import release_memory
+from cogexp.models.loading import QUANTIZED_BASE
 from cogexp.models.logits import Witness
 from cogexp.models.lora import add_adapter, merge_adapter, untrained_tokens
 from cogexp.models.parts import count_parameters, is_stateful, trainable
@@ -73,7 +75,9 @@ class TrainingJob:
             witness = Witness.of(model, self.data.train.examples[0].ids, self._frozen_type())
             witness.save(output / WITNESS_FILE)
         if output is not None and self.cfg.model.lora_rank:
-            save_model(model, None, output / "adapter")
+            save_model(model, self.blueprint.tokenizer, output / "adapter")
+            if self.cfg.model.load_in_4bit:
+                write_json(output / "adapter" / QUANTIZED_BASE, {"bnb_4bit_quant_type": "nf4"})
             del model
             release_memory()
             with TemporaryDirectory(dir=output) as scratch:
@@ -110,8 +114,8 @@ class TrainingJob:
 
     def _frozen_type(self) -> str:
         cfg, precision = self.cfg.model, self.hardware.precision
-        if cfg.load_in_4bit:
-            return "nf4"
+        if cfg.load_in_4bit:  # its kernels, and the base as it is stored, may round so
+            return "bf16"
         return precision if cfg.lora_rank and precision != "fp32" else ""
 
     def _plan(self, model: Any, training_set: TrainingSet) -> Plan:

@@ -8,10 +8,10 @@ from random import Random
 
 import numpy as np
 
-from cogexp.doctor.rewrite import write_copy
 from cogexp.runtime.llama.child import run_in_child
 from cogexp.runtime.llama.header import read_header
 from cogexp.runtime.llama.quantizer import quantize_file
+from cogexp.runtime.llama.rewrite import write_copy
 
 TEMPLATE = "tokenizer.chat_template"
 EOS = "tokenizer.ggml.eos_token_id"

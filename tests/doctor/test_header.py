@@ -8,9 +8,9 @@ import gguf
 import pytest
 
 from cogexp.doctor.findings import Finding
-from cogexp.doctor.rewrite import write_copy
 from cogexp.doctor.structure import read_structure
 from cogexp.runtime.llama.header import Array, HeaderError, Truncated, read_header
+from cogexp.runtime.llama.rewrite import write_copy
 from tests.doctor.faults import TEMPLATE, mutated
 
 

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import save
 
 from cogexp.doctor.examine import examine
-from cogexp.doctor.rewrite import write_copy
 from cogexp.runtime.llama.header import read_header
+from cogexp.runtime.llama.rewrite import write_copy
 from tests.doctor.faults import edit
 
 

@@ -121,11 +121,10 @@ def test_a_users_own_experiment_model_and_callback(launch):
     assert "Rename yours" in launch(*mine, code=2).output
 
 
-@pytest.mark.parametrize("more", [["precision=bf16"], ["model.load_in_4bit=true"]])
-def test_lora_saves_its_adapter_and_ships_the_merged_model(launch, more):
+def test_lora_saves_its_adapter_and_ships_the_merged_model(launch):
     from peft import PeftModel
 
-    run = launch("+experiment=lora", "gguf_eval.quant=Q8_0", "optimizer.lr=0.01", *more)
+    run = launch("+experiment=lora", "gguf_eval.quant=Q8_0", "optimizer.lr=0.01", "precision=bf16")
     assert "padded rows" not in run.output
     base = AutoModelForCausalLM.from_pretrained(launch.model)
     ids = torch.arange(20)[None]

@@ -5,16 +5,21 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from cogexp.core.config.shipping import QuantizingConfig
+from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ExportError
 from cogexp.core.results import read_examples
 from cogexp.core.store import Store
+from cogexp.making.export.readback import read_logits
 from cogexp.making.export.stage import export
-from cogexp.models.logits import Witness
+from cogexp.models.build import plan_model
+from cogexp.models.logits import Witness, logit_error
+from cogexp.runtime.llama.child import run_in_child
+from tests.making.export.models import random_model, save
 from tests.tiny import tiny_tokenizer
 
 ONLY_F16 = "gguf_eval.quant=[]"
@@ -72,3 +77,49 @@ def test_lora_teaches_turn_tokens_that_the_base_never_learnt(launch):
     assert replies and all(reply.startswith("It is") and len(reply) < 12 for reply in replies)
     ends = json.loads((run.folder / "model/generation_config.json").read_text())["eos_token_id"]
     assert tiny_tokenizer().convert_tokens_to_ids("<|im_end|>") in ends
+
+
+def in_nf4(folder):
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=settings)
+
+
+def logits_of(model):
+    """In training mode, since bitsandbytes otherwise takes kernels in bf16 on some processors."""
+    return model.train()(torch.arange(20)[None]).logits[0].detach().numpy()
+
+
+def test_qlora_ships_the_adapter_on_the_4_bit_weights_that_it_was_trained_on(launch):
+    qlora = "model.lora_rank=8", "model.load_in_4bit=true", "optimizer.lr=1e-2", "precision=fp32"
+    run = launch(ONLY_F16, *qlora, "data.system=Be brief.")
+    wanted = logits_of(PeftModel.from_pretrained(in_nf4(launch.model), run.folder / "adapter"))
+    original = AutoModelForCausalLM.from_pretrained(launch.model)
+    on_original = logits_of(PeftModel.from_pretrained(original, run.folder / "adapter"))
+    again = launch("gguf_eval=none", f"model.name={run.folder / 'adapter'}", "trainer.max_steps=0")
+
+    assert "Be brief." in (again.folder / "model" / "chat_template.jinja").read_text()
+
+    files, ids = run.folder / "gguf", list(range(20))
+    for got in (
+        *(
+            logits_of(AutoModelForCausalLM.from_pretrained(x.folder / "model"))
+            for x in (run, again)
+        ),
+        run_in_child(read_logits, files / "F16.gguf", ids),
+        run_in_child(read_logits, files / "adapter-base.gguf", ids, files / "adapter.gguf"),
+    ):
+        assert logit_error(wanted, got) < min(0.003, logit_error(wanted, on_original) / 5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama3"])
+def test_an_adapter_on_a_base_published_in_4_bits_is_merged_into_those_values(name, tmp_path):
+    tokenizer = tiny_tokenizer()
+    still = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    whole = save(tmp_path / "whole", random_model(name, len(tokenizer), **still), tokenizer)
+    base = save(tmp_path / "base", in_nf4(whole), tokenizer)
+    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    adapted = get_peft_model(in_nf4(base), config)
+    adapted.save_pretrained(tmp_path / "adapter")
+    cfg = ModelConfig(name=str(tmp_path / "adapter"))
+    merged = plan_model(cfg, 0, None, Store(tmp_path / "store")).build()
+    assert logit_error(logits_of(adapted), logits_of(merged)) < 1e-3

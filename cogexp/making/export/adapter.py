@@ -14,8 +14,9 @@ from cogexp.core.files import read_json
 from cogexp.core.store import Store
 from cogexp.making.export.converter import Converter
 from cogexp.making.export.verify import verify_adapter
-from cogexp.making.export.writer import Planned, read_config, write_tensors
+from cogexp.making.export.writer import Planned, write_tensors
 from cogexp.models.families import Family, family_of
+from cogexp.models.loading import read_config
 from cogexp.models.source import ADAPTER_CONFIG
 from cogexp.runtime.llama.files import GgufFile
 

@@ -19,6 +19,9 @@ from cogexp.core.errors import ConfigError, ExportError, Unsupported
 from cogexp.core.files import cache_folder
 from cogexp.core.store import content_hash, fingerprint
 from cogexp.making.export.vocabulary import Vocabulary
+from cogexp.making.export.writer import SAMPLING, sampling
+from cogexp.runtime.llama.header import read_header
+from cogexp.runtime.llama.rewrite import write_copy
 
 RELEASE = "0.3.38"  # a test holds it to the pin in pyproject.toml
 ARCHIVE = f"llama_cpp_python-{RELEASE}.tar.gz"
@@ -129,6 +132,11 @@ class Converter:
             # llama.cpp reads some families' tokenizer rules from the model's name.
             options = [folder, "--outtype", level.lower(), "--model-name", config.model_type]
             self._run(self.script, own if vocabulary else "", options, target)
+        if greedy := sampling(tokenizer.chat_template):
+            # The converter takes the publisher's settings from generation_config.json.
+            header = read_header(target)
+            theirs = dict.fromkeys(key for key in header.metadata if key.startswith(SAMPLING))
+            write_copy([header], theirs | greedy, target)
 
     def convert_adapter(self, adapter: Path, base: Path, target: Path) -> None:
         options = [adapter, "--base", base, "--outtype", "f32"]

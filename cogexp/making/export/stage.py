@@ -15,7 +15,8 @@ from cogexp.making.export.modelfile import write_modelfile
 from cogexp.making.export.splitting import PREPEND_SCHEME, find_splitting, probe_chats, real_ids
 from cogexp.making.export.verify import TOLERANCE, verify_logits, verify_tokenizer, verify_training
 from cogexp.making.export.vocabulary import Splitting, Vocabulary, read_vocabulary
-from cogexp.making.export.writer import read_config, start_file, write_gguf
+from cogexp.making.export.writer import start_file, write_gguf
+from cogexp.models.loading import read_config
 from cogexp.models.logits import Witness
 from cogexp.models.tokenizer import load_tokenizer
 from cogexp.runtime.chat.keys import tokenizer_key
@@ -25,7 +26,7 @@ from cogexp.runtime.llama.jobs import llama_version
 
 __all__ = ["check_exportable", "export", "write_modelfile"]
 
-VERSION = 3
+VERSION = 4
 
 # A run meets one tokenizer three times: before training, trained and untrained.
 _splittings: dict[str, Splitting] = {}

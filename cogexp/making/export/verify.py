@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 from cogexp.core import console
-from cogexp.core.errors import ExportError, ModelError, first_line
+from cogexp.core.errors import ExportError
 from cogexp.making.export.readback import Reading, read_logits, read_tokenizer
 from cogexp.making.export.splitting import (
     AWKWARD,
@@ -23,6 +22,7 @@ from cogexp.making.export.splitting import (
     real_ids,
 )
 from cogexp.making.export.writer import DTYPES, Checkpoint
+from cogexp.models.loading import load_model
 from cogexp.models.logits import Logits, Witness, fp32_logits, logit_error
 from cogexp.runtime.chat.probe import end_of_turn
 from cogexp.runtime.chat.renderer import added_bos, encode, render_chat
@@ -150,12 +150,6 @@ def verify_training(path: Path, model: Path, witness: Witness, level: str) -> No
     got = run_in_child(read_logits, path, witness.ids, doing="verifying the logits")
     if (error := logit_error(witness.logits, got)) <= TOLERANCE[level]:
         return
-    if witness.frozen == "nf4":
-        console.warn(
-            "the adapter is merged into the original weights, not the 4-bit ones that it was "
-            f"trained over, which moves the logits by {error:.1%}. The scores are the file's own."
-        )
-        return
     # Rounding explains as much as it is measured to move this very model.
     coarsest = torch.bfloat16 if witness.frozen == "bf16" else DTYPES[level]
     exact, rounded = (reference_logits(model, witness.ids, x) for x in (torch.float32, coarsest))
@@ -185,11 +179,4 @@ def reference_logits(
     folder: Path, ids: list[int], rounded_to: torch.dtype = torch.float32
 ) -> Logits:
     """transformers' logits in fp32. The weights stay in their mapped file."""
-    dtype = Checkpoint(folder).dtype
-    try:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False)
-    except Exception as error:  # transformers has no common class for what it cannot load
-        raise ModelError(
-            f"{folder}: transformers cannot load the model to verify it: {first_line(error)}"
-        ) from error
-    return fp32_logits(model, ids, rounded_to)
+    return fp32_logits(load_model(folder, Checkpoint(folder).dtype), ids, rounded_to)

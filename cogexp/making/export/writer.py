@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from cogexp.core import console
 from cogexp.core.errors import ExportError, ModelError, NeedsConverter, Unsupported, first_line
@@ -22,15 +22,18 @@ from cogexp.making.export.vocabulary import Vocabulary
 from cogexp.models.families import Family, family_of
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+SAMPLING = "general.sampling."
 _HEAD = "lm_head.weight"
 _NOT_MULTIPLIED = ("position_embd.weight", "shortconv.conv.weight")
 
 
-def read_config(folder: Path) -> Any:
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # each kind of bad config has its own exception
-        raise ModelError(f"{folder}: cannot read config.json: {first_line(error)}") from error
+def sampling(chat_template: object) -> dict[str, float]:
+    """What a server takes for a request that sets nothing. Replies are scored greedily.
+
+    llama.cpp's quantizer copies these keys, so every level has them.
+    """
+    greedy = {f"{SAMPLING}temp": 0.0, f"{SAMPLING}penalty_repeat": 1.0}
+    return greedy if chat_template else {}
 
 
 class Checkpoint:
@@ -119,6 +122,8 @@ def write_gguf(model: Path, config: Any, vocabulary: Vocabulary, level: str, tar
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     writer.add_vocab_size(config.vocab_size)
     vocabulary.add_to(writer)
+    for key, value in sampling(vocabulary.chat_template).items():
+        writer.add_float32(key, value)
     write_tensors(writer, list(_plan(Checkpoint(model), config, family)), level, target)
 
 

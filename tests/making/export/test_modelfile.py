@@ -18,8 +18,8 @@ from tests.making.export.servers import real_template, serving_ollama
 from tests.tiny import CHATML
 
 AWKWARD_TEMPLATE = (
-    """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t\u3000\ufeff' + m.role + '{' + m.content }}}\n"""
-    "{% endfor %}"
+    """{% for m in messages %}{{ '{{ .Secret }} \"\"\" \\t\u3000\ufeff' + m.role"""
+    " + '{' + m.content }}}\n{% endfor %}"
 )
 ADD = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 TOOLS = [

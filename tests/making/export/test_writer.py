@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from cogexp.core.errors import ExportError, ModelError
 from cogexp.making.export.vocabulary import read_vocabulary
-from cogexp.making.export.writer import read_config, write_gguf
+from cogexp.making.export.writer import write_gguf
+from cogexp.models.loading import read_config
 from cogexp.runtime.llama.header import read_header
 from tests.making.export.models import random_model, save
 

@@ -1,7 +1,7 @@
 """Writing a copy of a GGUF file with other metadata, and all else byte for byte."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,7 +9,6 @@ from gguf import GGUFValueType as Kind
 
 from cogexp.core.errors import CogexpError
 from cogexp.core.files import replacing
-from cogexp.doctor.findings import Changes
 from cogexp.runtime.llama.header import MAGIC, SCALARS, Array, Header
 
 _CHUNK_BYTES = 1 << 24
@@ -17,9 +16,9 @@ _USUAL_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32}
 
 
 def write_copy(
-    shards: Sequence[Header], changes: Changes, target: Path, weights: bool = True
+    shards: Sequence[Header], changes: Mapping[str, Any], target: Path, weights: bool = True
 ) -> None:
-    """Shards are joined into one file. Without `weights`, the copy is a vocabulary alone."""
+    """Shards are joined, and None removes a key. Without `weights`, it is a vocabulary alone."""
     first = shards[0]
     with first.path.open("rb") as source:
         entries = {

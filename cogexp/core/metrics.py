@@ -3,12 +3,13 @@
 A scorer's metric needs no entry here. Without one, its name is its title, and higher is better.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from cogexp.core import console
-from cogexp.core.results import NO_CALL, TOOL_STEPS, Quality, Score
+from cogexp.core.results import NO_CALL, TOOL_STEPS, ExampleResult, Quality, Score
 
 GRAMMAR = "_grammar"  # ends the name of a metric on replies that were held to a grammar
 PREFERENCE = "preference_accuracy"
@@ -159,6 +160,8 @@ _OF_REPLIES = [
     Metric(
         "label_valid", "valid label", "Replies that are one of the labels.", short="valid", detail=2
     ),
+    Metric("labels_match", "labels match", "Replies with exactly the right labels, in any order."),
+    Metric("labels_micro_f1", "micro F1", "F1 over the labels of all rows together.", detail=1),
     Metric("exact_match", "exact match", "Replies that equal the answer, white space aside."),
     Metric(
         "number_accuracy",
@@ -168,7 +171,7 @@ _OF_REPLIES = [
     ),
     Metric("json_match", "JSON match", "Replies that equal the answer as JSON, key order aside."),
     Metric(
-        "json_field_f1", "field F1", "F1 over the fields of the answer and the reply.", detail=1
+        "json_field_f1", "field F1", "F1 over the filled fields of all rows together.", detail=1
     ),
     Metric("json_valid", "valid JSON", "Replies that parse as JSON.", detail=2),
     Metric(
@@ -199,6 +202,28 @@ METRICS = {metric.key: metric for metric in (*_OF_THE_FILE, *_OF_REPLIES, *_ELSE
 
 
 PER_TOKEN = ("perplexity", *(metric.key for metric in _OF_THE_FILE if metric.per_token))
+
+
+def row_values(key: str, lines: Sequence[ExampleResult]) -> list[float]:
+    """A value for each line. Their mean is the metric, and their spread gives its interval.
+
+    An F1 is no mean over rows, so each gets the whole figure plus its own influence on it, which
+    can take it beyond 0 and 1. Macro F1 counts each label apart, and micro F1 all as one.
+    """
+    counts = [getattr(line, "counts", {}).get(key, {}) for line in lines]
+    found, seen = Counter[str](), Counter[str]()
+    for row in counts:
+        for label, (right, wrong) in row.items():
+            found[label] += 2 * right
+            seen[label] += 2 * right + wrong
+    if not (f1 := {label: found[label] / count for label, count in seen.items() if count}):
+        return [line.scores[key] for line in lines]
+
+    def influence(label: str, right: int, wrong: int) -> float:
+        return (2 * right - f1[label] * (2 * right + wrong)) / seen[label] if label in f1 else 0
+
+    figure, scale = sum(f1.values()) / len(f1), len(lines) / len(f1)
+    return [figure + scale * sum(influence(x, *row[x]) for x in row) for row in counts]
 
 
 def describe(

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cogexp.data.frames import are_labels
+
 # {"text": ...}, or {"messages": [...], "tools": [...]} in OpenAI's chat shape.
 Record = dict[str, Any]
 TRAINING, HELD_OUT, TEST = "training", "held-out", "test"
+ROWS_READ = 5000  # to tell what kind of answers there are
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Split:
     max_tokens: int  # the length of the longest example
     answers: NDArray[np.uint64] | None = None  # for each record of chats, its answer's digest
     labelled: bool = False  # the answers come from a column of labels
+    # Where a teacher's answers may be of any kind: the user's own records, and their `answers`.
+    own: tuple[Sequence[Record], NDArray[np.uint64]] | None = None
 
     def sample(self, limit: int) -> list[int]:
         """At most `limit` of the examples."""
@@ -73,18 +78,25 @@ def sample_indices(
 ) -> list[int]:
     """At most `limit` of range(count), the same in every run, so that scores can be paired.
 
-    Where the `answers` are labels, the sample has as many different ones as it can.
+    Every row is as likely to be in it. Where the `answers` are labels, each gets its true share.
     """
     if count <= limit:
         return list(range(count))
     order = np.random.RandomState(0).permutation(count)
-    if answers is not None and (labelled or are_labels(answers)):
-        _, firsts = np.unique(answers[order], return_index=True)
-        order = order[np.argsort(~np.isin(np.arange(count), firsts), kind="stable")]
+    if answers is not None and are_labels(answers.tolist(), labelled):
+        by_label = order[np.argsort(answers[order], kind="stable")]
+        order = by_label[(np.arange(limit) * count + count // 2) // limit]
     return sorted(order[:limit].tolist())
 
 
-def are_labels(answers: NDArray[np.uint64]) -> bool:
-    """Whether so few answers come up so often that each is a class."""
-    _, counts = np.unique(answers, return_counts=True)
-    return 2 <= len(counts) <= len(answers) / 2 and (counts == 1).sum() <= len(answers) / 10
+def survey(answers: NDArray[np.uint64], limit: int = ROWS_READ) -> dict[int, float]:
+    """A sample of rows, with one for each answer if those are few, and how many each stands for."""
+    _, firsts, kinds, counts = np.unique(
+        answers, return_index=True, return_inverse=True, return_counts=True
+    )
+    rows = np.array(sample_indices(len(answers), limit), int)
+    if len(firsts) > limit:
+        return dict.fromkeys(rows.tolist(), 1.0)
+    rows = np.union1d(rows, firsts)
+    weights = counts[kinds[rows]] / np.bincount(kinds[rows])[kinds[rows]]
+    return dict(zip(rows.tolist(), weights.tolist(), strict=True))

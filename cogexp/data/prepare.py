@@ -1,7 +1,7 @@
 """From the data config to tokenized training, held-out and test parts."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,9 @@ from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
-from cogexp.data import bundled
+from cogexp.data import bundled, labels
 from cogexp.data.examples import HELD_OUT, TEST, TRAINING, Data, Split
+from cogexp.data.frames import spellings_in
 from cogexp.data.read.rows import Request, whole_request
 from cogexp.data.records.reading import counted, reading_lines
 from cogexp.data.records.stage import Records, read_records
@@ -21,6 +22,9 @@ from cogexp.data.tokens.parts import tokenize_parts
 from cogexp.data.tokens.stage import no_split
 
 _ROWS_TO_CHOOSE_BY, _MOST_SPARED = 100, 0.2
+_KEYS = {HELD_OUT: "data.eval_path", TEST: "data.test_path"}
+
+Rows = dict[str, Records]  # by the name of the part
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,18 @@ class Needs:
     validation: bool = False  # a search uses up the held-out rows, so a test part must lie beyond
 
 
+@dataclass
+class _Parts:
+    """The rows on their way from the files to the parts, and what to tell the user of it."""
+
+    rows: Rows
+    has_labels: bool = False
+    given: tuple[str, ...] = ()  # the parts that were not drawn from the training rows
+    held_back: int = 0
+    lines: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
 def prepare(
     cfg: DataConfig,
     tokenizer: Any,
@@ -47,32 +63,41 @@ def prepare(
     `context` is the most tokens that the model takes.
     """
     needs = needs or Needs()
-    parts = _read_parts(cfg, store, needs)
-    held_back = len(parts[TRAINING].marks) - len(parts[TRAINING])
-    _say_how_read(parts)
-    if needs.pairs and parts[TRAINING].counts.is_text:
+    given = _read_parts(cfg, store, needs)
+    _say_how_read(given)
+    is_text = given[TRAINING].counts.is_text
+    if needs.pairs and is_text:
         raise DataError(f"{cfg.path} is plain text. objective=dpo needs prompt, chosen, rejected.")
-    if needs.answer and not parts[TRAINING].counts.is_text:
-        parts = _answered(parts, needs.answer, needs.replies_alone)
-    if cfg.system and parts[TRAINING].counts.is_text:
+    if cfg.system and is_text:
         raise DataError(f"{cfg.path} is plain text, which has no system turn. Remove data.system.")
-    tokenizer, splits = tokenize_parts(parts, cfg, tokenizer, store, context, needs.pairs)
-    for name in (HELD_OUT, TEST):
-        if name in parts:
-            _say_overlap(parts[name], name, parts[TRAINING])
-    if HELD_OUT not in parts and cfg.eval_fraction:
-        console.warn("There are too few different rows to hold any out. Set data.eval_path.")
-    held_out, columns = splits.get(HELD_OUT) or no_split(), parts[TRAINING].counts.asked
-    return Data(splits[TRAINING], held_out, splits.get(TEST), tokenizer, columns, held_back)
+    parts = _divide(given, cfg, store, needs)
+    for line in parts.lines:
+        console.say(line)
+    for line in parts.warnings:
+        console.warn(line)
+    rows = parts.rows if is_text else _answered(parts, needs, store)
+    for name in [name for name in rows if name != TRAINING and parts.has_labels]:
+        labels.say_unknown(rows[name], name, rows[TRAINING], name in parts.given)
+    tokenizer, splits = tokenize_parts(rows, cfg, tokenizer, store, context, needs.pairs)
+    train = splits[TRAINING]
+    if needs.answer and parts.has_labels:
+        train = replace(train, labelled=True)
+    elif needs.answer and (own := _own(parts.rows, needs)) and not is_text:
+        train = replace(train, own=(own[0].mapped(), own[0].answers))
+    held_out, columns = splits.get(HELD_OUT) or no_split(), rows[TRAINING].counts.asked
+    return Data(train, held_out, splits.get(TEST), tokenizer, columns, parts.held_back)
 
 
 def prepare_file(
     path: str, cfg: DataConfig, tokenizer: Any, store: Store, part: str = "calibration"
 ) -> tuple[Any, Split]:
     """The whole of another path, with a tokenizer that suits it. `part` names it to the user."""
-    parts = {part: read_records(path, whole_request(path, cfg), store)}
-    _say_how_read(parts)
-    tokenizer, splits = tokenize_parts(parts, cfg, tokenizer, store)
+    parts = _Parts({part: read_records(path, whole_request(path, cfg), store)})
+    _say_how_read(parts.rows)
+    _merge_spellings(parts, Needs(), store)
+    for line in parts.lines:
+        console.say(line)
+    tokenizer, splits = tokenize_parts(parts.rows, cfg, tokenizer, store)
     return tokenizer, splits[part]
 
 
@@ -80,7 +105,8 @@ def training_texts(
     cfg: DataConfig, store: Store, needs: Needs | None = None
 ) -> tuple[Iterable[str], str]:
     """The text of the training part, to train a tokenizer on, and that part's fingerprint."""
-    records = _read_parts(cfg, store, needs or Needs())[TRAINING]
+    needs = needs or Needs()
+    records = _divide(_read_parts(cfg, store, needs), cfg, store, needs).rows[TRAINING]
 
     def texts() -> Iterator[str]:
         for record, _ in records.stream():
@@ -93,7 +119,7 @@ def training_texts(
     return texts(), records.key
 
 
-def _read_parts(cfg: DataConfig, store: Store, needs: Needs) -> dict[str, Records]:
+def _read_parts(cfg: DataConfig, store: Store, needs: Needs) -> Rows:
     def request_for(path: str) -> Request:
         request = whole_request(path, cfg)
         request.may_lack_answer, request.text_is_prompt = bool(needs.answer), needs.text_is_prompt
@@ -111,18 +137,93 @@ def _read_parts(cfg: DataConfig, store: Store, needs: Needs) -> dict[str, Record
         parts[HELD_OUT] = other(path, split, required=cfg.eval_split is not None)
     if cfg.test_path:
         parts[TEST] = other(cfg.test_path, "test", required=False)
-    elif needs.validation and HELD_OUT in parts:
-        parts[TEST] = parts.pop(HELD_OUT)
-    for name in [x for x in (HELD_OUT, TEST)[: 1 + needs.validation] if x not in parts]:
-        rest, fraction = parts[TRAINING], cfg.eval_fraction
+    return parts
+
+
+def _divide(given: Rows, cfg: DataConfig, store: Store, needs: Needs) -> _Parts:
+    parts = _Parts(dict(given))
+    _merge_spellings(parts, needs, store)
+    _keep_apart(parts, needs)
+    rows = parts.rows
+    if needs.validation and HELD_OUT in rows and TEST not in rows:
+        rows[TEST] = rows.pop(HELD_OUT)
+    parts.given = tuple(rows)
+    for name in [x for x in (HELD_OUT, TEST)[: 1 + needs.validation] if x not in rows]:
+        rest, fraction = rows[TRAINING], cfg.eval_fraction
         is_few = needs.validation and 0 < fraction * len(rest) < _ROWS_TO_CHOOSE_BY
         if is_few:
             fraction = max(fraction, min(_ROWS_TO_CHOOSE_BY / len(rest), _MOST_SPARED))
         # Few rows repeat few phrasings, which even a model that knows no language can learn.
         by_wording = is_few and name == HELD_OUT
         if (chosen := _held_out(rest, fraction, cfg.split_seed, needs, by_wording)).any():
-            parts |= {TRAINING: rest.where(~chosen), name: rest.where(chosen)}
-    return {name: parts[name] for name in (TRAINING, HELD_OUT, TEST) if name in parts}
+            rows |= {TRAINING: rest.where(~chosen), name: rest.where(chosen)}
+            parts.held_back += int(chosen.sum())
+    if HELD_OUT not in rows and cfg.eval_fraction:
+        parts.warnings.append("Too few rows differ to hold any out. Set data.eval_path.")
+    parts.rows = {name: rows[name] for name in (TRAINING, HELD_OUT, TEST) if name in rows}
+    return parts
+
+
+def _own(rows: Rows, needs: Needs) -> list[Records]:
+    """The rows that the user answered, of each part that has some."""
+    own = (x.where(~x.unanswered) if needs.answer else x for x in rows.values())
+    return [records for records in own if len(records)]
+
+
+def _merge_spellings(parts: _Parts, needs: Needs, store: Store) -> None:
+    own = _own(parts.rows, needs)
+    parts.has_labels = bool(own) and not needs.pairs and labels.has_labels(own[0])
+    if parts.has_labels:
+        spellings = spellings_in(*map(labels.answers_of, own))
+        parts.rows = {name: labels.respelled(x, spellings, store) for name, x in parts.rows.items()}
+        parts.lines += spellings.lines()
+
+
+def _keep_apart(parts: _Parts, needs: Needs) -> None:
+    """No row is scored whose question was trained on, and none both chooses a file and tests it.
+
+    It comes before rows are drawn from data.path, so that every draw leaves the same test rows.
+    """
+    rows = parts.rows
+    for name in [name for name in rows if name != TRAINING]:
+        training, records = rows[TRAINING], rows[name]
+        if needs.answer:  # a row with no answer is worth less than one that can be scored
+            spare = training.unanswered & np.isin(training.prompts, records.prompts)
+            if spare.any() and not spare.all():
+                rows[TRAINING] = training = training.where(~spare)
+                parts.lines.append(
+                    f"  {counted(int(spare.sum()), 'unanswered row')} left out of training, "
+                    f"as {name} rows ask the same."
+                )
+        seen = _seen(records, training)
+        if seen.all():
+            raise DataError(
+                f"{records.name}: every {name} row is in {training.name} too, so none can be "
+                f"scored. Give other rows, such as reworded questions, or leave {_KEYS[name]} out."
+            )
+        _leave_out(parts, name, seen, "also in training")
+    if HELD_OUT in rows and TEST in rows:
+        seen = _seen(rows[TEST], rows[HELD_OUT])
+        _leave_out(parts, TEST, seen, "also among the held-out rows, which choose the file")
+
+
+def _seen(records: Records, others: Records) -> NDArray[np.bool_]:
+    """Rows that ask the same count as one. If nothing else is asked, their answers must agree."""
+    if not (asked := np.isin(records.prompts, others.prompts)).all():
+        return asked
+    return np.isin(records.prompts ^ records.answers, others.prompts ^ others.answers)
+
+
+def _leave_out(parts: _Parts, name: str, seen: NDArray[np.bool_], why: str) -> None:
+    records = parts.rows.pop(name)
+    if not seen.all():
+        parts.rows[name] = records.where(~seen)
+    if seen.any():
+        parts.warnings.append(
+            f"{int(seen.sum()):,} of {counted(len(records), f'{name} row')} left out of the "
+            f"score, as their {'text' if records.counts.is_text else 'question'} is {why} "
+            f"(first: {next(records.where(seen).stream())[1]})."
+        )
 
 
 def _held_out(
@@ -136,36 +237,26 @@ def _held_out(
     return chosen | (~own & np.isin(records.prompts, records.prompts[chosen]))
 
 
-def _answered(
-    parts: Mapping[str, Records], answer: Callable[[Records, bool], Records], replies_alone: bool
-) -> dict[str, Records]:
+def _answered(parts: _Parts, needs: Needs, store: Store) -> Rows:
+    if not needs.answer:
+        return parts.rows
     answered = {}
-    for name, records in parts.items():
+    for name, records in parts.rows.items():
         lacking = records.unanswered
-        if name != TRAINING and not lacking.all():
+        replacing = name == TRAINING and needs.replies_alone and not lacking.any()
+        if not (replacing or (lacking.any() if name == TRAINING else lacking.all())):
             answered[name] = records.where(~lacking)
             continue
-        replacing = replies_alone and not lacking.any()
-        answered[name] = answer(records, replacing) if replacing or lacking.any() else records
+        answered[name] = needs.answer(records, replacing)
+        if parts.has_labels:
+            answered[name] = labels.without_invented(answered[name], _own(parts.rows, needs), store)
         if name != TRAINING:
             console.say(f"The {name} rows have no answers, so scores are against the teacher's.")
     return answered
 
 
-def _say_how_read(parts: Mapping[str, Records]) -> None:
+def _say_how_read(parts: Rows) -> None:
     for records in {records.entry.key: records for records in parts.values()}.values():
         duplicates = len(records.marks) - len(np.unique(records.marks[:, 0]))
         for line in reading_lines(records.name, records.counts, duplicates):
             console.say(line)
-
-
-def _say_overlap(records: Records, part: str, training: Records) -> None:
-    same = int(np.isin(records.digests, training.digests).sum())
-    same_prompt = int(np.isin(records.prompts, training.prompts).sum()) - same
-    line = f"{counted(same, f'{part} row')} also in training"
-    if same_prompt and not records.counts.is_text:
-        line += f", and {same_prompt:,} with a training row's prompt but another answer"
-    if same:
-        console.warn(f"{line}, so scores will look too good.")
-    else:
-        console.say(f"  {line}.")

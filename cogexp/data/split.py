@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from cogexp.data.examples import are_labels
+from cogexp.data.frames import are_labels
 from cogexp.data.records.stage import Records
 
 _ROWS_TO_SPARE_ONE = 5
@@ -53,14 +53,20 @@ def _covering(
     group_of: NDArray[np.intp],
     order: NDArray[np.intp],
 ) -> NDArray[np.bool_]:
-    """Every label stays in training, and one with rows to spare is among those held out."""
-    if not are_labels(answers):
+    """Every label stays in training. Those that the draw missed get a held-out row each, unless
+    that takes the labels further from their true shares, and so skews every score."""
+    if not are_labels(answers.tolist()):
         return chosen
     labels, firsts = np.unique(answers[order], return_index=True)
-    counts = dict(zip(*np.unique(answers, return_counts=True), strict=True))
-    spare = np.array([counts[label] >= _ROWS_TO_SPARE_ONE for label in labels], bool)
+    _, kinds, counts = np.unique(answers, return_inverse=True, return_counts=True)
+
+    def skew(part: NDArray[np.bool_]) -> float:
+        shares = np.bincount(kinds[part], minlength=len(counts)) / part.sum()
+        return float(np.abs(shares - counts / len(answers)).max())
+
+    spare = counts[kinds[order[firsts]]] >= _ROWS_TO_SPARE_ONE
     absent = order[firsts[spare & ~np.isin(labels, answers[chosen])]]
-    chosen = chosen | np.isin(group_of, group_of[absent])
+    chosen = min(chosen | np.isin(group_of, group_of[absent]), chosen, key=skew)
     lost = ~np.isin(answers, answers[~chosen])
     covered = chosen & ~np.isin(group_of, group_of[lost])
     return covered if covered.any() else chosen

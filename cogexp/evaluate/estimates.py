@@ -71,5 +71,5 @@ def score_of(values: Sequence[float], is_share: bool = False) -> Score:
         middle, half = mean, float(stdtrit(max(count - 1, 1), 0.975)) * spread / math.sqrt(count)
     low, high = middle - half, middle + half
     if is_share or 0 <= min(values) <= max(values) <= 1:
-        low, high = max(low, 0.0), min(high, 1.0)
+        low, mean, high = (min(max(x, 0.0), 1.0) for x in (low, mean, high))
     return Score(mean, min(low, mean), max(high, mean), count)

@@ -2,100 +2,152 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cogexp.core import console
-from cogexp.core.metrics import GRAMMAR, METRICS, PREFERENCE
+from cogexp.core.errors import ScorerError
+from cogexp.core.metrics import GRAMMAR, METRICS, PREFERENCE, row_values
 from cogexp.core.results import ExampleResult, FieldScore, Score
+from cogexp.data.frames import labels_in, last_number, plain
 from cogexp.evaluate.estimates import score_of
 from cogexp.evaluate.questions import Answered
-from cogexp.evaluate.scorers import Mark, Scorer
-from cogexp.evaluate.task import plain
+from cogexp.evaluate.scorers import Attempt, Mark, Scorer
+from cogexp.evaluate.scorers.json import fields_of, is_filled, parsed
+from cogexp.evaluate.task import Task
+from cogexp.evaluate.tool_calls.calls import CallFormat, find_calls
 
 _ALSO_UNDER_A_GRAMMAR = ("label_valid", "json_valid")
+_MOST_FIELDS, _MOST_CHOICES = 64, 20
 
 
 def mark(answered: Sequence[Answered], scorers: Sequence[Scorer], label: str) -> dict[str, int]:
-    """Put each scorer's values on the lines. Returns how many replies each could not score."""
+    """Put each scorer's values on the lines. Returns how many replies each could not mark."""
     failures: Counter[str] = Counter()
     for scorer in scorers:
-        items = [item for item in answered if item.free and scorer.applies(item.free)]
-        marks = scorer.mark_all([item.free for item in items if item.free])
-        for item, found in zip(items, marks, strict=True):
-            _note(item, found)
-        failed = [(item.line, x) for item, x in zip(items, marks, strict=True) if not x.values]
-        if failed:
-            failures[scorer.name], (line, first) = len(failed), failed[0]
+        marked = _mark_with(scorer, answered)
+        if failed := [(item.line, found) for item, found in marked if found.failed]:
+            failures[scorer.name] += len(failed)
+            line, first = failed[0]
+            outcome = "they count as wrong" if first.values else "it gives no score"
             console.warn(
-                f"{scorer.name} could not score {len(failed):,} of {len(items):,} replies of "
-                f"{label}, which are left out (first: {line.source}: {first.reason})."
+                f"{scorer.name} could not mark {len(failed):,} of {len(marked):,} replies of "
+                f"{label}, so {outcome} (first: {line.source}: {first.reason})."
             )
-        held = [item for item in items if item.held and scorer.is_quick]
-        for item, found in zip(
-            held, scorer.mark_all([x.held for x in held if x.held]), strict=True
-        ):
+        if apart := sum(not (found.values or found.failed) for _, found in marked):
+            console.say(f"{scorer.name} does not apply to {apart:,} of {len(marked):,} rows.")
+        held = [(item.line, item.held) for item, _ in marked if item.held and scorer.is_quick]
+        for (line, _), found in zip(held, scorer.mark_all([x for _, x in held]), strict=True):
             kept = found.values.keys() & {scorer.metrics[0], *_ALSO_UNDER_A_GRAMMAR}
-            item.line.scores |= {name + GRAMMAR: float(found.values[name]) for name in sorted(kept)}
-            if item.line.correct_grammar is None:
-                item.line.correct_grammar = found.correct
+            line.scores |= {name + GRAMMAR: float(found.values[name]) for name in sorted(kept)}
+            if line.correct_grammar is None:
+                line.correct_grammar = found.correct
     return dict(failures)
 
 
-def _note(item: Answered, found: Mark) -> None:
-    line = item.line
-    line.scores |= {name: float(value) for name, value in found.values.items()}
-    if line.correct is None:  # the first scorer that tells right from wrong has the word
-        line.correct, line.reason = found.correct, found.reason or line.reason
-    if item.free and item.free.trouble:
-        line.reason = item.free.trouble
-    for name, value in found.details.items():
-        setattr(line, name, value)
+def _mark_with(scorer: Scorer, answered: Sequence[Answered]) -> list[tuple[Answered, Mark]]:
+    items = [item for item in answered if item.free and scorer.applies(item.free)]
+    marks = scorer.mark_all([item.free for item in items if item.free])
+    for item, found in zip(items, marks, strict=True):
+        line = item.line
+        line.scores |= {name: float(value) for name, value in found.values.items()}
+        if line.correct is None:  # the first scorer that tells right from wrong has the word
+            line.correct, line.reason = found.correct, found.reason or line.reason
+        if item.free and item.free.trouble:
+            line.reason = item.free.trouble
+        counts = getattr(line, "counts", {}) | found.counts
+        for name, value in (found.details | {"counts": counts}).items():
+            setattr(line, name, value)
+    return list(zip(items, marks, strict=True))
 
 
 def scores_of(lines: Sequence[ExampleResult], scorers: Sequence[Scorer]) -> dict[str, Score]:
     """In the order of the scorers, and then of their metrics."""
-    values = defaultdict(list)
+    scored = defaultdict(list)
     for line in lines:
-        for name, value in line.scores.items():
-            values[name].append(value)
+        for name in line.scores:
+            scored[name].append(line)
     ours = {PREFERENCE, *(name for scorer in scorers for name in scorer.metrics)}
-    others = [name for name in values if name.removesuffix(GRAMMAR) not in ours]
+    others = [name for name in scored if name.removesuffix(GRAMMAR) not in ours]
     order = [name for scorer in scorers for name in scorer.metrics or others]
-    names = [name for name in dict.fromkeys([PREFERENCE, *order, *values]) if name in values]
-    return {name: score_of(values[name], is_share=name in ours & METRICS.keys()) for name in names}
+    return {
+        name: score_of(row_values(name, scored[name]), is_share=name in ours & METRICS.keys())
+        for name in dict.fromkeys([PREFERENCE, *order, *scored])
+        if name in scored
+    }
 
 
 def field_scores(lines: Sequence[ExampleResult]) -> dict[str, FieldScore]:
-    """For each key of JSON answers, with the recall of each value where it is a choice."""
+    """For each field of JSON answers, with the recall of each value where it is a choice."""
     found = defaultdict(list)
     for line in lines:
-        due = json.loads(plain(line.expected or "")) if line.fields else {}
+        due = fields_of(parsed(plain(line.expected or ""))) if line.fields else {}
+        given = fields_of(parsed(plain(line.reply or ""))) if line.fields else {}
         for key, right in line.fields.items():
-            found[key].append((json.dumps(due.get(key) if isinstance(due, dict) else None), right))
-    scores = {}
-    for key, rows in found.items():
-        values = sorted({value for value, _ in rows})
-        recall = {x: score_of([right for value, right in rows if value == x]) for x in values}
-        is_choice = len(values) <= min(20, len(rows) / 2)
-        scores[key] = FieldScore(score_of([x for _, x in rows]), recall if is_choice else {})
-    return scores
+            # Rightly empty fields would hide that a sparse one is never found.
+            if is_filled(due.get(key)) or is_filled(given.get(key)):
+                found[key].append((due.get(key), right))
+    commonest = set(sorted(found, key=lambda key: -len(found[key]))[:_MOST_FIELDS])
+    return {
+        key: FieldScore(score_of([right for _, right in rows]), _recall(rows))
+        for key, rows in found.items()
+        if key in commonest
+    }
+
+
+def _recall(rows: Sequence[tuple[Any, bool]]) -> dict[str, Score]:
+    verdicts = defaultdict(list)
+    for value, right in rows:
+        if is_filled(value):
+            verdicts[json.dumps(value, ensure_ascii=False)].append(right)
+    few = min(_MOST_CHOICES, sum(map(len, verdicts.values())) / 2)
+    is_choice = len(verdicts) <= few or verdicts.keys() <= {"true", "false"}
+    return {value: score_of(verdicts[value]) for value in sorted(verdicts)} if is_choice else {}
+
+
+def constant_answer(answered: Sequence[Answered], task: Task) -> str | None:
+    """The commonest answer of the scored rows: a model that learnt nothing can do no better.
+
+    Training's commonest may be a teacher's, or rare among these rows. None for plain text.
+    """
+    attempts = [item.free for item in answered if item.free]
+    alike = defaultdict(list)
+    for attempt in [x for x in attempts if x.case.expected is not None] or attempts:
+        calls = [item.call for item in attempt.case.expected or ()]
+        text = CallFormat().write(calls) if calls else attempt.expected
+        alike[_meaning(attempt, task)].append(text or "No.")  # an empty reply declines nothing
+    return Counter(max(alike.values(), key=len)).most_common(1)[0][0] if alike else None
+
+
+def _meaning(attempt: Attempt, task: Task) -> Hashable:
+    """The same for answers that one reply matches."""
+    if attempt.case.expected is not None:
+        calls = (json.dumps(vars(item.call), sort_keys=True) for item in attempt.case.expected)
+        return tuple(sorted(calls))
+    if task.kind == "labels":
+        return frozenset(labels_in(attempt.expected))
+    if task.kind == "json" and isinstance(value := parsed(attempt.expected), dict):
+        return json.dumps(value, sort_keys=True)
+    return last_number(attempt.expected) if task.kind == "number" else attempt.expected
 
 
 def baseline(
     answered: Sequence[Answered], scorers: Sequence[Scorer], reply: str
 ) -> dict[str, Score]:
     """The scores of a model that always gives `reply`."""
-    quick = [scorer for scorer in scorers if scorer.is_quick]
-    made_up = [
-        Answered(ExampleResult("", ""), replace(item.free, raw=reply, ended=True, trouble=None))
-        for item in answered
-        if item.free and item.free.case.expected is None
-    ]
-    for scorer in quick:
-        items = [item for item in made_up if item.free and scorer.applies(item.free)]
-        for item, found in zip(
-            items, scorer.mark_all([x.free for x in items if x.free]), strict=True
-        ):
-            _note(item, found)
-    return scores_of([item.line for item in made_up], quick)
+    made_up = [Answered(ExampleResult("", ""), _with(reply, x.free)) for x in answered if x.free]
+    for scorer in scorers:
+        try:
+            _mark_with(scorer, made_up)
+        except ScorerError as error:  # the files' own scores stand without it
+            console.warn(f"{scorer.name} has no score for a constant answer. {error}")
+    return scores_of([item.line for item in made_up], scorers)
+
+
+def _with(reply: str, attempt: Attempt) -> Attempt:
+    """Calls are put between the tags that the case asks for. In any dialect, they stay JSON."""
+    form = attempt.format and replace(attempt.format, dialect="")
+    if form and (calls := find_calls(reply, ())):
+        reply = form.write(calls)
+    return replace(attempt, raw=reply, ended=True, format=form, trouble=None)

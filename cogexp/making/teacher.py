@@ -1,7 +1,6 @@
 """The teacher of `objective=distill`: finding it, and having it answer rows."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ConfigError, DataError, ModelError
 from cogexp.core.results import RESULT_FILE, read_result
 from cogexp.core.store import Store, content_hash, in_parts
-from cogexp.data.examples import Data, Record, are_labels
+from cogexp.data.examples import Data, Record
 from cogexp.data.prepare import Needs
 from cogexp.data.records.reading import counted
 from cogexp.data.records.stage import Records, rewritten
@@ -100,9 +99,7 @@ class Teacher:
             chat["messages"] = [*chat["messages"], _turn(said["text"], chat)]
             return chat if _is_whole(said) else None
 
-        answered = rewritten(records, change, [key, replacing], self.store)
-        _warn_of_new_labels(records.where(~records.unanswered), answered)
-        return answered
+        return rewritten(records, change, [key, replacing], self.store)
 
     def _replies(self, asked: Records) -> tuple[Path, str]:
         gguf, source = self.cfg.gguf_eval, self.model and self.model.source
@@ -129,22 +126,6 @@ class Teacher:
             return self._path
         cfg, tokenizer = self.cfg.gguf_eval, self.model.tokenizer
         return export(source.folder, source.key, cfg, self.store, tokenizer, "the teacher").path
-
-
-def _warn_of_new_labels(own: Records, answered: Records) -> None:
-    """They are kept: a class that the few labelled rows lack looks just like an invented one."""
-    if not are_labels(own.answers):
-        return
-    new = answered.where(~np.isin(answered.answers, own.answers))
-    labels = Counter(record["messages"][-1]["content"] for record, _ in new.stream())
-    if "" in labels or not labels:  # tool calls have no text
-        return
-    commonest = ", ".join(f"{label[:60]!r} ({count})" for label, count in labels.most_common(5))
-    console.warn(
-        f"the teacher gives {counted(len(labels), 'label')} that no labelled row of {own.name} "
-        f"has, most often {commonest}. The student learns them. If they are wrong, label those "
-        f"rows yourself; the first is {next(new.stream())[1]}."
-    )
 
 
 def _read(folder: Path) -> Iterator[dict[str, Any]]:

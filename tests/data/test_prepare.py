@@ -1,5 +1,7 @@
+import json
 import pickle
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,10 @@ import pytest
 
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import DataError
+from cogexp.data.frames import spellings_of
 from cogexp.data.prepare import Needs, prepare, prepare_file, training_texts
+from cogexp.data.records.stage import rewritten
+from cogexp.evaluate.task import task_of
 from cogexp.models.tokenizer import load_tokenizer
 from tests.data.families import family_tokenizer
 from tests.data.samples import WEATHER, call, chat, trained_texts, turn
@@ -125,7 +130,7 @@ def test_what_happened_is_printed_on_reuse_too(save, tokenizer, store, capsys):
         *(chat("a", "b"), chat("a", "b"), {}, chat("no answer")),
         *(chat("c", "x" * 200), chat("x" * 200, "d"), chat("Say <|im_end|>", "e")),
     ]
-    held_out = save("b.jsonl", [chat("a", "b"), chat("c", "other")])
+    held_out = save("b.jsonl", [chat("a", "b"), chat("c", "other"), chat("new", "f")])
     cfg = DataConfig(save("a.jsonl", rows), held_out, max_length=150, skip_bad_rows=True)
     train = prepare(cfg, tokenizer, store).train
     first = capsys.readouterr().err
@@ -136,7 +141,7 @@ def test_what_happened_is_printed_on_reuse_too(save, tokenizer, store, capsys):
         "a.jsonl: 5 rows read, 1 duplicate, 1 blank row left out",
         "1 bad row skipped. The first is a.jsonl, line 4: the chat has no assistant turn",
         "special token's text, which is read as that token (first: a.jsonl, line 7: <|im_end|>)",
-        "1 held-out row also in training, and 1 with a training row's prompt",
+        "2 of 3 held-out rows left out of the score, as their question is also in training",
     ):
         assert fact in first
 
@@ -256,20 +261,117 @@ def test_public_data_needs_only_its_path(name, rows, run, shared_data, hub_model
         assert all(example.trained.any() and not example.trained[0] for example in split.examples)
 
 
-def test_the_split_and_the_sample_cover_the_labels_of_a_sorted_file(save, tokenizer, store):
-    sizes = {"common": 300, **{f"rare{n}": 5 for n in range(10)}, "lone": 1}
-    rows = [
-        {"text": f"{label} {n}", "label": label}
-        for label, size in sizes.items()
+def labelled(sizes, word="text"):
+    return [
+        {"text": f"{word} {at} {n}", "label": label}
+        for at, (label, size) in enumerate(sizes.items())
         for n in range(size)
     ]
-    data = prepare(DataConfig(save("a.jsonl", rows)), tokenizer, store)
 
-    def labels(records):
-        return {record["messages"][-1]["content"] for record in records}
 
-    assert labels(data.train.records) == set(sizes)
-    assert labels(data.eval.records[at] for at in data.eval.sample(11)) == set(sizes) - {"lone"}
+def answers(records):
+    return Counter(record["messages"][-1]["content"] for record in records)
+
+
+def test_the_split_and_the_sample_cover_the_labels_of_a_sorted_file(run, save):
+    sizes = {f"kind{n}": 10 for n in range(30)}
+    data = run(save("a.jsonl", labelled(sizes | {"lone": 1})))
+    assert set(answers(data.train.records)) == {*sizes, "lone"}
+    assert set(answers(data.eval.records)) == set(sizes)
+    assert data.held_back == len(data.eval.records)
+
+
+def test_rare_labels_skew_neither_the_split_nor_the_sample(run, save):
+    path = save("a.jsonl", labelled({"common": 390} | {f"rare{n}": 5 for n in range(122)}))
+    held_out = run(path).eval.records
+    assert answers(held_out)["common"] / len(held_out) == pytest.approx(0.39, abs=0.07)
+    data = run(path, eval_fraction=0)
+    assert (len(data.train.records), data.held_back) == (1000, 0)
+    assert answers(data.train.records[at] for at in data.train.sample(100))["common"] == 39
+
+
+def test_spellings_of_a_label_are_merged_in_all_parts(run, save, capsys):
+    sizes = {"ask_refund": 5, "Ask_refund": 2, "ask refund": 1, "1": 3, "1.0": 1, "-1": 2}
+    test = labelled({"ASK REFUND": 9, "1.0": 1}, "test")
+    data = run(save("a.jsonl", labelled(sizes)), test_path=save("b.jsonl", test), eval_fraction=0)
+    assert answers(data.train.records) == {"ask_refund": 8, "1": 4, "-1": 2}
+    assert answers(data.test.records) == {"ask_refund": 9, "1": 1}
+    assert "'Ask_refund' and 'ask refund' into 'ask_refund'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("given", "merged"),
+    [
+        (['["a b", "c"]', '["a b"]', '["c", "A_B"]'], ['["a b", "c"]', '["a b"]', '["c", "a b"]']),
+        (["<think>no</think>No", "no", "no", "x"], ["<think>no</think>no", "no", "no", "x"]),
+        (["A", "A-", "A+", "1-2", "12", "1.1", "1.10", "01", "1", "C", "C#", "x 1", "x -1"], None),
+        (['{"a": "b c"}', '{"a": "B c"}'], None),
+    ],
+)
+def test_only_case_and_spacing_are_merged(given, merged):
+    records = [chat("q", answer) for answer in given]
+    spellings = spellings_of(records * 2, labelled=False)
+    assert answers(map(spellings.record, records)) == Counter(merged or given)
+
+
+def test_labels_that_training_lacks_are_counted(run, save, capsys):
+    path = save("a.jsonl", labelled({"a": 10, "b": 10}))
+    data = run(path, test_path=save("b.jsonl", labelled({"a": 9, "c": 4}, "test")))
+    assert "4 of 13 test rows have a label that training lacks: 'c' (4)" in capsys.readouterr().err
+    assert len(data.test.records) == 13
+    with pytest.raises(DataError, match=r"c.jsonl: every test row has a label .*'-1' \(5\)"):
+        run(path, test_path=save("c.jsonl", labelled({-1: 5}, "test")))
+
+
+def test_no_row_is_scored_that_was_trained_on_or_chose_the_file(run, save, capsys):
+    path, held_out = save("a.jsonl", ROWS[:30]), save("b.jsonl", ROWS[28:40])
+    test = save("c.jsonl", [chat("question  3?", "Another."), ROWS[4], *ROWS[37:]])
+    data = run(path, eval_path=held_out, test_path=test)
+    assert [list(x.records) for x in (data.train, data.eval, data.test)] == [
+        ROWS[:30],
+        ROWS[30:40],
+        ROWS[40:],
+    ]
+    said = capsys.readouterr().err
+    assert all(f"{x} rows left out" in said for x in ("2 of 12 held-out", "2 of 15 test"))
+    assert run(path, eval_path=held_out, test_path=held_out).test is None
+    assert list(run(path, test_path=test, eval_fraction=0.9).test.records) == ROWS[37:]
+    with pytest.raises(DataError, match=r"every test row is in a.jsonl too.*data.test_path"):
+        run(path, test_path=path)
+
+
+def test_rows_with_one_and_the_same_prompt_differ_by_their_answers(run, save):
+    poems = [chat("A poem, please.", f"Poem {n}") for n in range(6)]
+    data = run(save("a.jsonl", poems[:4]), eval_path=save("b.jsonl", poems[3:]))
+    assert list(data.eval.records) == poems[4:]
+
+
+def taught(save, tokenizer, store, rows, replies, **keys):
+    def answer(records, replacing):
+        said = iter(replies)
+
+        def change(record):
+            asked, *own = record["messages"]
+            return record if own else chat(asked["content"], next(said))
+
+        return rewritten(records, change, replies, store)
+
+    cfg = DataConfig(save("a.jsonl", rows), eval_fraction=0, **keys)
+    return prepare(cfg, tokenizer, store, needs=Needs(answer=answer))
+
+
+def test_a_label_that_only_the_teacher_gives_is_neither_learnt_nor_valid(save, tokenizer, store):
+    test = [*labelled({"c": 1}, "test"), {"text": "text 2 0", "label": "a"}]
+    rows, replies = labelled({"a": 3, "b": 3, "": 9}), ["A", "c", *["made up"] * 6]
+    data = taught(save, tokenizer, store, rows, replies, test_path=save("b.jsonl", test))
+    assert task_of(data.train).answers == answers(data.train.records) == {"a": 4, "b": 3, "c": 1}
+    assert len(data.test.records) == 2
+
+
+def test_the_users_answers_and_not_the_teachers_choose_the_scorer(save, tokenizer, store):
+    rows = [{"question": f"q{n}", "answer": json.dumps({"n": n}) * (n < 3)} for n in range(30)]
+    data = taught(save, tokenizer, store, rows, ["Yes", "No"] * 15)
+    assert (len(data.train.records), task_of(data.train).kind) == (30, "json")
 
 
 def test_a_search_on_few_rows_chooses_by_phrasings_that_it_never_trained_on(save, tokenizer, store):

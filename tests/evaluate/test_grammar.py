@@ -1,5 +1,7 @@
 """llama.cpp samples under our grammars, and jsonschema checks what comes out."""
 
+import json
+
 import jsonschema
 import pytest
 
@@ -9,6 +11,7 @@ from cogexp.evaluate.tool_calls.formats import call_grammar
 from cogexp.evaluate.tool_calls.suites import load_suite, mcp_tools
 from cogexp.runtime.llama.child import run_in_child
 from cogexp.runtime.llama.jobs import Job, Runtime, Sampling
+from tests.evaluate.test_scorers import scorers_for
 from tests.runtime import in_child
 
 SCHEMAS = {
@@ -61,6 +64,14 @@ def test_text_is_allowed_only_where_asked_and_never_starts_a_call(pupil):
     texts = [reply.text for reply in replies[::2] if not reply.text.startswith("<call>\n")]
     assert texts
     assert not any("<" in text or "{" in text for text in texts)
+
+
+def test_a_list_of_labels_holds_only_known_ones(pupil, tmp_path):
+    labels = ["a", 'b "c"', "é"]
+    (scorer,) = scorers_for("auto", [json.dumps(labels[n:]) for n in range(4)] * 3, tmp_path)
+    lists = [json.loads(reply.text) for reply in sample(pupil, [scorer.grammar()] * 32)]
+    assert {label for found in lists for label in found} == set(labels)
+    assert {len(found) for found in lists} >= {0, 1, 2}
 
 
 def test_llama_cpp_takes_the_grammar_of_every_public_schema(pupil, shared_data):

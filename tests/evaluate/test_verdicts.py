@@ -6,7 +6,7 @@ import pytest
 
 from cogexp.evaluate.cases import Case, Expected, cases_of, schemas_of
 from cogexp.evaluate.questions import Asking, native_format, pose
-from cogexp.evaluate.scorers.tool_calls import ToolCalls
+from cogexp.evaluate.scorers.comparing import ToolCalls
 from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat
 from cogexp.evaluate.tool_calls.early_stop import PATIENCE, LostCall

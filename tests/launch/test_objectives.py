@@ -20,7 +20,7 @@ PROMPTS = [{"note": row["note"]} for row in ROWS[::40]]
 def launcher(tmp_path_factory, tiny_llama):
     root = tmp_path_factory.mktemp("objectives")
     pd.DataFrame(ROWS).to_csv(root / "notes.csv", index=False)
-    # No row that is labelled has the first label: only the teacher can give it.
+    # No row that is labelled has the first label: only the teacher gives it.
     few = [row | {"y": row["y"] if at >= 40 and at % 4 == 0 else ""} for at, row in enumerate(ROWS)]
     pd.DataFrame(few).to_csv(root / "few.csv", index=False)
     return Launcher(root, tiny_llama)
@@ -36,10 +36,11 @@ def test_a_student_learns_from_unlabelled_rows_and_a_sweep_asks_the_teacher_once
     run = launcher(*job)
     said = " ".join(run.output.split())
     assert "The teacher answers 100 rows of few.csv" in said
-    assert "that no labelled row of few.csv has, most often 'farm' (" in said
+    assert "that none of your rows has, most often 'farm' (" in said
     assert "the first is few.csv, row 2." in said
     assert run.result["quants"][0]["scores"]["label_accuracy"]["n"] == 2
-    assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
+    first, *others = cogexp.predict(run.folder, PROMPTS)
+    assert first != LABELS[0] and others == list(LABELS[1:])
     launcher(*job, "trainer.max_steps=1", "gguf_eval=none")
     assert (launcher.made("answers"), launcher.made("teacher")) == (1, 1)
 
@@ -50,7 +51,7 @@ def test_of_a_gguf_teacher_the_replies_alone_are_learnt(launcher, teacher):
     job = "data.path=prompts.txt", "objective=distill", f"objective.teacher={teacher}/gguf/F16.gguf"
     run = launcher(*JOB, *job)
     assert "scores are against the teacher's" in run.output and launcher.made("teacher") == before
-    assert "no labelled row" not in run.output
+    assert "none of your rows" not in run.output
     assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
 
 

@@ -46,7 +46,8 @@ def test_labels_end_in_a_pick_by_accuracy_with_its_baseline_and_card(run):
     result = run.result
     assert "Scorers: label, since the answers are 3 labels" in run.output
     size = (run.folder / "gguf/Q8_0.gguf").stat().st_size
-    assert result["pick"] == {"path": "gguf/Q8_0.gguf", "bytes": size, "metric": "label_accuracy"}
+    pick = [result["pick"][key] for key in ("path", "bytes", "metric")]
+    assert pick == ["gguf/Q8_0.gguf", size, "label_accuracy"]
     scores, before = result["quants"][1]["scores"], result["untrained"]["scores"]
     assert (scores["label_accuracy"]["value"], scores["label_accuracy"]["n"]) == (1, 48)
     assert (before["label_valid"]["value"], before["label_valid_grammar"]["value"]) == (0, 1)

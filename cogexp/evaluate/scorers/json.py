@@ -1,6 +1,5 @@
 """Extraction: the whole reply is JSON, and equals the answer whatever the order of its keys."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
@@ -8,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from cogexp.evaluate.grammar import ANY_ORDER, json_grammar
-from cogexp.evaluate.scorers import Attempt, Mark, Scorer
+from cogexp.evaluate.scorers.base import Attempt, Mark, Scorer, f1_of
 from cogexp.evaluate.tool_calls.calls import STRICT_JSON, same_json, show
 
 _NOT_JSON = object()
@@ -20,58 +19,66 @@ class Json(Scorer):
     metrics = ("json_match", "json_field_f1", "json_valid")
 
     def mark(self, attempt: Attempt) -> Mark:
-        given, due = _parsed(attempt.reply), _parsed(attempt.expected)
-        if due is _NOT_JSON:
-            return Mark({}, reason="the expected answer is not JSON")
+        given, due = parsed(attempt.reply), parsed(attempt.expected)
+        if due is _NOT_JSON and attempt.reply != attempt.expected:
+            return self.unmarked("the expected answer is not JSON")
         valid, right = given is not _NOT_JSON, same_json(given, due)
-        ours, theirs = (x if isinstance(x, dict) else {} for x in (given, due))
+        ours, theirs = fields_of(given), fields_of(due)
         fields = {
             key: key in ours and key in theirs and same_json(ours[key], theirs[key])
             for key in theirs | ours
         }
         wrong = ", ".join(show(key) for key, same in fields.items() if not same)
         reason = f"it differs in {wrong}" if wrong else None
-        values = {
-            "json_match": right,
-            "json_field_f1": valid and _f1(given, due),
-            "json_valid": valid,
-        }
-        return Mark(values, right, reason if valid else "it is not valid JSON", {"fields": fields})
+        found, wanted = Counter(_leaves(given, ())), Counter(_leaves(due, ()))
+        counts = [(found & wanted).total(), (found - wanted).total() + (wanted - found).total()]
+        f1 = (valid or right) and f1_of(*counts)
+        return Mark(
+            {"json_match": right, "json_field_f1": f1, "json_valid": valid},
+            right,
+            reason if valid or right else "it is not valid JSON",
+            {"fields": fields},
+            {"json_field_f1": {"": counts}},
+        )
 
     def grammar(self) -> str | None:
-        values = [value for value in map(_parsed, self.task.answers) if value is not _NOT_JSON]
+        values = [value for value in map(parsed, self.task.answers) if value is not _NOT_JSON]
         spread = any("\n" in text for text in self.task.answers)
         return json_grammar(_schema(values), spread) if values else None
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     try:
         return STRICT_JSON.decode(text)
     except (ValueError, RecursionError):
         return _NOT_JSON
 
 
-def _f1(given: Any, due: Any) -> float:
-    ours, theirs = Counter(_leaves(given, ())), Counter(_leaves(due, ()))
-    if not ours and not theirs:
-        return float(same_json(given, due))
-    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+def fields_of(value: Any) -> dict[str, Any]:
+    """Those of an object inside another are named by their path, as in ticket.urgent."""
+    fields = {}
+    for key, item in value.items() if isinstance(value, dict) else ():
+        fields |= {f"{key}.{name}": x for name, x in fields_of(item).items()} or {key: item}
+    return fields
+
+
+def is_filled(value: Any) -> bool:
+    return value not in (None, "", [], {}, _NOT_JSON)
 
 
 def _leaves(value: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, ...]]:
-    """Each plain value with the keys that lead to it. A list's order does not count."""
-    if isinstance(value, dict) and (value or not path):
+    """Each plain value with the keys that lead to it. A list's order does not count.
+
+    Nor does an empty value: where most are, a reply that finds nothing would be mostly right.
+    """
+    if isinstance(value, dict):
         for key, item in value.items():
             yield from _leaves(item, (*path, key))
-    elif isinstance(value, list) and (value or not path):
+    elif isinstance(value, list):
         for item in value:
             yield from _leaves(item, (*path, "[]"))
-    else:
-        yield (
-            path,
-            isinstance(value, bool),
-            json.dumps(value) if isinstance(value, dict | list) else value,
-        )
+    elif is_filled(value):
+        yield path, isinstance(value, bool), value
 
 
 def _schema(values: list[Any]) -> dict[str, Any]:

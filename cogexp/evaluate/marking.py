@@ -30,12 +30,11 @@ def mark(answered: Sequence[Answered], scorers: Sequence[Scorer], label: str) ->
         if failed := [(item.line, found) for item, found in marked if found.failed]:
             failures[scorer.name] += len(failed)
             line, first = failed[0]
-            outcome = "they count as wrong" if first.values else "it gives no score"
             console.warn(
                 f"{scorer.name} could not mark {len(failed):,} of {len(marked):,} replies of "
-                f"{label}, so {outcome} (first: {line.source}: {first.reason})."
+                f"{label}, which count as wrong (first: {line.source}: {first.reason})."
             )
-        if apart := sum(not (found.values or found.failed) for _, found in marked):
+        if apart := sum(not found.values for _, found in marked):
             console.say(f"{scorer.name} does not apply to {apart:,} of {len(marked):,} rows.")
         held = [(item.line, item.held) for item, _ in marked if item.held and scorer.is_quick]
         for (line, _), found in zip(held, scorer.mark_all([x for _, x in held]), strict=True):
@@ -117,7 +116,8 @@ def constant_answer(answered: Sequence[Answered], task: Task) -> str | None:
         calls = [item.call for item in attempt.case.expected or ()]
         text = CallFormat().write(calls) if calls else attempt.expected
         alike[_meaning(attempt, task)].append(text or "No.")  # an empty reply declines nothing
-    return Counter(max(alike.values(), key=len)).most_common(1)[0][0] if alike else None
+    texts: list[str] = max(alike.values(), key=len, default=[])
+    return Counter(texts).most_common(1)[0][0] if texts else None
 
 
 def _meaning(attempt: Attempt, task: Task) -> Hashable:

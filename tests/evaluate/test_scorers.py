@@ -22,6 +22,7 @@ from cogexp.evaluate.questions import Answered
 from cogexp.evaluate.scorers import Attempt, load_scorers
 from cogexp.evaluate.task import task_from
 from cogexp.evaluate.tool_calls.calls import CallFormat
+from cogexp.evaluate.tool_calls.verdicts import judge
 from tests.data.samples import WEATHER, chat, turn
 
 
@@ -213,12 +214,10 @@ def calling(cities, form):
     return task_from(rows), [Answered(ExampleResult("", ""), x) for x in attempts]
 
 
-def test_calls_that_cannot_be_read_stay_in_the_count(tmp_path):
-    kind, readable = calling([None], CallFormat())
-    scorers = load_scorers(kind, ScoringConfig(), Store(tmp_path))
-    items = readable + calling(["Oslo"] * 3, None)[1]
-    assert mark(items, scorers, "F16") == {"tool_calls": 3}
-    assert scores_of([x.line for x in items], scorers)["tool_accuracy"].value == 0.25
+def test_where_no_call_is_an_empty_list_other_text_is_wrong():
+    ((case,),) = cases_of([chat("q", "[]") | {"tools": [WEATHER]}], {})
+    verdicts = (judge(case, CallFormat(opening="<call>"), reply) for reply in ("[]", "zq wvx"))
+    assert [verdict.correct for verdict in verdicts] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,12 @@ def test_labels_end_in_a_pick_by_accuracy_with_its_baseline_and_card(run):
     assert str(run.folder.parent.parent) not in card
 
 
+def test_a_file_is_picked_by_macro_f1(run, launcher):
+    by_f1 = launcher(*JOB, "pick.metric=label_macro_f1")
+    assert by_f1.result["pick"]["metric"] == "label_macro_f1"
+    assert by_f1.result["pick"]["path"] == run.result["pick"]["path"]
+
+
 def test_llama_server_gives_the_replies_that_were_scored(run, llama_tool, tmp_path):
     port, file = free_port(), run.folder / "gguf/Q8_0.gguf"
     command = [llama_tool("llama-server"), "-m", file, "--port", str(port), "--jinja", "-t", "1"]

@@ -113,19 +113,13 @@ class ToolCalls(Scorer):
     metrics = ("tool_accuracy", "tool_accuracy_lenient", *TOOL_STEPS, NO_CALL)
 
     def applies(self, attempt: Attempt) -> bool:
-        return attempt.case.expected is not None
-
-    def mark_all(self, attempts: Sequence[Attempt]) -> list[Mark]:
-        marks = super().mark_all(attempts)
-        if all(mark.failed for mark in marks):  # 0% would say that the file cannot make a call
-            return [Mark({}, reason=mark.reason, failed=True) for mark in marks]
-        return marks
+        return attempt.format is not None
 
     def mark(self, attempt: Attempt) -> Mark:
+        assert attempt.format is not None
         due = bool(attempt.case.expected)
-        if attempt.trouble or attempt.format is None:
-            why = attempt.trouble or "the template writes calls in a form that cannot be read"
-            verdict = Verdict(TOOL_STEPS[0] if due else NO_CALL, why, lenient=False)
+        if attempt.trouble:
+            verdict = Verdict(TOOL_STEPS[0] if due else NO_CALL, attempt.trouble, lenient=False)
         else:
             verdict = judge(attempt.case, attempt.format, attempt.raw, attempt.ended)
         values: dict[str, float] = {
@@ -134,9 +128,5 @@ class ToolCalls(Scorer):
         }
         steps = TOOL_STEPS if due else (NO_CALL,)
         values |= {step: verdict.failed_step not in steps[:at] for at, step in enumerate(steps, 1)}
-        details = {
-            "correct_lenient": verdict.lenient,
-            "failed_step": verdict.failed_step,
-            "call_due": due,
-        }
-        return Mark(values, verdict.correct, verdict.reason, details, failed=attempt.format is None)
+        details = {"correct_lenient": verdict.lenient, "failed_step": verdict.failed_step}
+        return Mark(values, verdict.correct, verdict.reason, details | {"call_due": due})

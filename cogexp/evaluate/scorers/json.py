@@ -56,7 +56,7 @@ def parsed(text: str) -> Any:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """Those of an object inside another are named by their path, as in ticket.urgent."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for key, item in value.items() if isinstance(value, dict) else ():
         fields |= {f"{key}.{name}": x for name, x in fields_of(item).items()} or {key: item}
     return fields

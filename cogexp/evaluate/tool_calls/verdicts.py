@@ -34,6 +34,8 @@ def judge(case: Case, form: CallFormat, reply: str, ended: bool = True) -> Verdi
     found = find_calls(reply, case.schemas)
     if not case.expected:
         reason = _needless_call(form, reply, found)
+        if not reason and case.answer.strip() == "[]" != without_thoughts(reply).strip():
+            reason = "it is not [], which is how these answers say that no call is due"
         return Verdict(NO_CALL, reason, lenient=False) if reason else Verdict()
     failure = _first_failure(case, form, reply, ended, found)
     if failure is None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from cogexp.core import console
 from cogexp.core.config.shipping import PickConfig
-from cogexp.select.contest import Candidate
+from cogexp.select.contest import AgainstFull, Contest, Entrant
 from cogexp.select.criterion import ACCURACY, LOSS, Criterion
 
 Random = np.random.Generator
@@ -31,6 +31,8 @@ class Scenario:
     examples: Callable[[Random, int], Callable[[float], np.ndarray]]
     gaps: tuple[float, ...]  # in tolerances, from the largest file down
     models: int = 1  # the files are dealt out among this many
+    rule: type[Contest] = Contest
+    tolerance: float = 0.08
 
 
 def calls(base: float, shared: float) -> Callable:
@@ -84,18 +86,26 @@ LIMITS = [
     ),
     Scenario("limit: 1 bad file, rare 5-nat damage", LOSS, losses(rare(5)), ONE_BAD),
 ]
+# A search's rule is a choice and no proof. Its files are shapes, each worse than the one before.
+SEARCHES = [
+    Scenario(f"search: {name}", ACCURACY, calls(0.07, 0.9), gaps, rule=AgainstFull, tolerance=0.02)
+    for name, gaps in {
+        "2 good, 1 just beyond": (0, 0, 0.5, JUST_BEYOND),
+        "2 good, 2 at twice and thrice": (0, 0, 0.5, 2, 3),
+    }.items()
+]
 
 
 def simulate(scenario: Scenario, count: int, trials: int, seed: int = 0) -> dict[str, float]:
     """The shares of trials that ship a bad file, that call that decided, and that ship a good
     file smaller than the reference."""
     rng, metric = np.random.default_rng(seed), scenario.metric
-    tolerance = metric.tolerance(PickConfig(accuracy_tolerance=0.08), count)
+    tolerance = metric.tolerance(PickConfig(accuracy_tolerance=scenario.tolerance), count)
     seen: Counter[str] = Counter()
     for _ in range(trials):
         draw = scenario.examples(rng, count)
         files = [
-            Candidate(
+            Entrant(
                 str(at % scenario.models),
                 1000 - 10 * (at // scenario.models),
                 draw(gap * tolerance),
@@ -104,7 +114,7 @@ def simulate(scenario: Scenario, count: int, trials: int, seed: int = 0) -> dict
             for at, gap in enumerate(scenario.gaps)
         ]
         tokens = np.ones(count) if metric.is_share else rng.integers(5, 200, count) * 1.0
-        file, decided = metric.contest(files, tokens, tolerance).pick()
+        file, decided = metric.contest(files, tokens, tolerance, scenario.rule).pick()
         bad = scenario.gaps[file] > 1
         seen.update(
             bad=int(bad),
@@ -119,7 +129,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=2000)
     trials = parser.parse_args().trials
     rows = []
-    for scenario in [*SCENARIOS, *LIMITS]:
+    for scenario in [*SCENARIOS, *LIMITS, *SEARCHES]:
         for count in (10, 100, 1000):
             shares = simulate(scenario, count, trials)
             rows.append([scenario.name, str(count), *(f"{share:.1%}" for share in shares.values())])

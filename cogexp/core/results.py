@@ -8,8 +8,11 @@ import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from cogexp.core.errors import CogexpError, first_line
 from cogexp.core.files import read_json, write_json, write_text
@@ -106,7 +109,7 @@ class QuantResult(Quality):
     level: str = ""
     method: str | None = None  # None for the reference, and for files made elsewhere
     shape: str | None = None  # of a shrunk model: layers x hidden width x MLP width
-    path: str = ""
+    path: str = ""  # empty where a search did not keep the file
     bytes: int = 0
     bits_per_weight: float | None = None
     fallback_tensors: int | None = None
@@ -133,6 +136,9 @@ class QuantResult(Quality):
     text: TextScore | None = None  # on gguf_eval.text
     error: str | None = None  # why `cogexp evaluate` could not score the file
     test: Quality | None = None  # on data.test_path
+    # The parts, "eval" or "test", that this file was trained on too. Their scores are those of
+    # its twin, which was made in the same way without them.
+    scored_as_twin: list[str] = field(default_factory=list)
     findings: list[dict[str, Any]] = field(default_factory=list)  # the doctor's, on a collapse
 
     @property
@@ -183,6 +189,8 @@ class ExampleResult:
     ended: bool | None = None  # False where the reply was cut off
     scores: dict[str, float] = field(default_factory=dict)  # by the metric's name
     fields: dict[str, bool] = field(default_factory=dict)  # of a JSON answer: which are right
+    # An F1 is pooled over the rows. By its name, and then by label: how many are right, and wrong.
+    counts: dict[str, dict[str, list[int]]] = field(default_factory=dict)
 
 
 @dataclass
@@ -206,6 +214,13 @@ class Pick:
     level: str = ""
     scores: dict[str, Score] = field(default_factory=dict)  # what everything else quotes
     split: str = "eval"  # the rows of `scores`: "test", or "eval", which also chose the file
+    of_twin: bool = False  # `scores` are its twin's: see QuantResult.scored_as_twin
+
+    @property
+    def rows(self) -> str:
+        """What to say after a figure of `scores`."""
+        rows = "test" if self.split == "test" else "validation"
+        return f"on the {rows} rows" + ", before it was trained on those too" * self.of_twin
 
 
 @dataclass
@@ -222,27 +237,18 @@ class RunResult:
     status: str = "ok"  # or "failed"
     error: str | None = None
     train: TrainResult | None = None
-    eval_data: str | None = None
+    eval_data: str | None = None  # equal for runs that were asked the same questions
+    test_data: str | None = None
     untrained: Quality = field(default_factory=Quality)
     reference: str | None = None
     quants: list[QuantResult] = field(default_factory=list)
     task: TaskResult = field(default_factory=TaskResult)
     pick: Pick | None = None
     origin: Origin = field(default_factory=Origin)
+    teacher: Quality | None = None  # of objective.teacher, on the same held-out rows
     full: QuantResult | None = None  # before shrinking, where it is not among `quants`
     warnings: list[str] = field(default_factory=list)  # as the terminal gave them
     out_of_time: bool = False  # shrink.minutes ended a search, or cut its training
-
-
-_PARTS = {
-    "train": TrainResult,
-    **dict.fromkeys(("untrained", "test", "general"), Quality),
-    "full": QuantResult,
-    "text": TextScore,
-    "task": TaskResult,
-    "pick": Pick,
-    "origin": Origin,
-}
 
 
 def finite(value: Any) -> Any:
@@ -256,38 +262,40 @@ def finite(value: Any) -> Any:
     return value
 
 
-def from_json(cls: type[T], values: dict[str, Any]) -> T:
+@cache
+def _reader(cls: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(cls)
+
+
+def from_json(cls: type[T], values: Any) -> T:
     """Build one of the classes above, passing over fields that a later release added."""
-    known = {item.name for item in fields(cls)}  # type: ignore[arg-type]
-    kept = {name: value for name, value in values.items() if name in known}
-    for name, nested in _PARTS.items():
-        if kept.get(name) is not None:
-            kept[name] = from_json(nested, kept[name])
-    if "quants" in kept:
-        kept["quants"] = [from_json(QuantResult, quant) for quant in kept["quants"]]
-    for name, nested in {"tool_steps": Share, "scores": Score, "baseline": Score}.items():
-        if name in kept and cls is not ExampleResult:
-            kept[name] = {key: from_json(nested, x) for key, x in kept[name].items()}
-    built = cls(**kept)
-    if isinstance(built, Quality | ExampleResult) and not built.scores:
-        _scores_from_tool_fields(built)
+    try:
+        built: T = _reader(cls).validate_python(values)  # type: ignore[arg-type]
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
     return built
 
 
-def _scores_from_tool_fields(old: Any) -> None:
-    """Release 0.1.0 judged tool calls alone, and had no `scores`."""
-    if isinstance(old, ExampleResult):
-        verdicts = zip(
-            _TOOL_SHARES, (old.correct, old.correct_lenient, old.correct_grammar), strict=True
-        )
-        old.scores = {name: float(right) for name, right in verdicts if right is not None}
-        return
-    for name in _TOOL_SHARES:
-        if (value := getattr(old, name, None)) is not None:
-            low, high = getattr(old, f"{name}_interval") or (value, value)
-            old.scores[name] = Score(value, low, high, getattr(old, "tool_cases", None) or 0)
-    for name, step in getattr(old, "tool_steps", {}).items():
-        old.scores[name] = Score(step.share, step.interval[0], step.interval[1], step.count)
+def _with_scores(old: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1.0 judged tool calls alone, and had a field for each score."""
+    count = old.get("tool_cases") or 0
+    shares = {
+        name: {"share": old[name], "interval": old.get(f"{name}_interval"), "count": count}
+        for name in _TOOL_SHARES
+        if old.get(name) is not None
+    } | old.get("tool_steps", {})
+    scores = {
+        name: Score(x["share"], *(x["interval"] or [x["share"]] * 2), x["count"])  # type: ignore[call-arg]
+        for name, x in shares.items()
+    }
+    test = old.get("test") and _with_scores(old["test"])
+    return old | {"scores": old.get("scores") or scores, "test": test}
+
+
+def _line_with_scores(old: dict[str, Any]) -> dict[str, Any]:
+    verdicts = zip(_TOOL_SHARES, ("correct", "correct_lenient", "correct_grammar"), strict=True)
+    return {"scores": {name: old[key] for name, key in verdicts if old.get(key) is not None}} | old
 
 
 def write_result(run: Path, result: RunResult) -> None:
@@ -300,6 +308,8 @@ def read_result(run: Path) -> RunResult:
         values = read_json(path)
         if values["schema"] > SCHEMA:
             raise CogexpError(f"{path} is from a newer cogexp. Upgrade cogexp to read it.")
+        values["quants"] = [_with_scores(quant) for quant in values.get("quants", ())]
+        values["untrained"] = _with_scores(values.get("untrained", {}))
         return from_json(RunResult, values)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CogexpError(f"{path} is not a cogexp result: {first_line(error)}") from error
@@ -316,7 +326,11 @@ def write_examples(folder: Path, examples: Iterable[ExampleResult]) -> None:
 
 
 def read_examples(folder: Path) -> list[ExampleResult]:
-    return [from_json(ExampleResult, line) for line in _read_lines(folder / EXAMPLES_FILE)]
+    path = folder / EXAMPLES_FILE
+    try:
+        return [from_json(ExampleResult, _line_with_scores(line)) for line in _read_lines(path)]
+    except ValueError as error:
+        raise CogexpError(f"{path} is damaged: {error}") from error
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -1,193 +1,171 @@
-"""Shipping shrunk models: the one that was asked for, or the smallest that does the task."""
+"""The search: try the files that a strategy names, and ship the smallest that does the task."""
 
+import math
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from cogexp.core import console
-from cogexp.core.config.experiment import Config
-from cogexp.core.errors import ConfigError
-from cogexp.core.files import share
+from cogexp.core.errors import CogexpError, ConfigError
+from cogexp.core.loggers import Logger
 from cogexp.core.metrics import PER_TOKEN
 from cogexp.core.results import QuantResult
-from cogexp.core.runs import Run
-from cogexp.flows.shipping import Shipping
-from cogexp.making.prune.shapes import Shape, ladder, steps_to
+from cogexp.flows.bench import Bench, read_inputs
+from cogexp.flows.run_folder import RunFolder
+from cogexp.making.candidate import Candidate, Maker
+from cogexp.making.prune.shapes import ladder
 from cogexp.making.prune.stage import Shrinker
-from cogexp.making.quantize.stage import grid_type
-from cogexp.models.compute.grids import GRIDS
-from cogexp.runtime.llama.files import GgufFile
+from cogexp.making.prune.strategy import Pruning, Trial, Tried
+from cogexp.report.advice import why_none
 from cogexp.runtime.llama.header import read_header
-from cogexp.select.verdicts import Standing, pick_among, standing
-from cogexp.training.stage import SavedModel
+from cogexp.select.rows import build_rows
+from cogexp.select.verdicts import Ranking, rank
+from cogexp.training import processes
+from cogexp.training.stage import SavedModel, train
 
-T = TypeVar("T")
-FULL_MODEL = "full_model"
-_OF_THE_FULL_MODEL = ("Q8_0", "Q4_0")
-_RETRIED = 3  # shapes at most, since each costs about twice the one before
+FEW_ROWS = 500  # of which none can be spared from the file that ships
 
 
-def check_search(cfg: Config, shipping: Shipping) -> None:
+def run_search(bench: Bench, folder: RunFolder, started: float) -> None:
+    """`started` is when the run began, on the monotonic clock."""
+    cfg, maker, result = bench.cfg, bench.maker, folder.result
+    _check(bench)
+    shrinker = Shrinker(bench.inputs)
+    strategy = Pruning(shrinker.full_shape, list(ladder(shrinker.config)), cfg.shrink, maker.cfg)
+    model, result.train = train(bench.inputs, folder.path, folder.logger, maker.check_exportable)
+    source, result.reference = _Source(maker, shrinker, model), cfg.gguf_eval.reference
+
+    files = [_try(Trial(), source, bench, folder, started)]
+    folder.keep(files[0].candidate, files[0].quant, bench.grammar(files[0].candidate))
+    _leader(files, bench, folder, any_size=True)  # one that cannot do the task must cost no hour
+    while trial := strategy.next([file.tried for file in files]):
+        files.append(_try(trial, source, bench, folder, time.monotonic()))
+    result.out_of_time |= strategy.wanted([file.tried for file in files]) is not None
+
+    # Only now are the test rows asked. If they contradict the leader, the full model takes over.
+    for file in dict.fromkeys([files[0], _leader(files, bench, folder)]):
+        folder.examples += bench.score_unseen(file.candidate, file.quant)
+    data = bench.inputs.data
+    if data.held_back and len(data.train.records) + data.held_back <= FEW_ROWS:
+        leader = _leader(files, bench, folder)
+        files[files.index(leader)] = _on_all_rows(leader, bench, folder)
+    _keep(_leader(files, bench, folder), files, bench, folder)
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A full model, from which any trial can be made."""
+
+    maker: Maker
+    shrinker: Shrinker
+    full: SavedModel
+
+    def make(self, trial: Trial) -> Candidate:
+        model = self.shrinker.shrunk(self.full, trial.cuts)
+        data = self.shrinker.data if trial.cuts else self.shrinker.inputs.data
+        whole = self.maker.exported(model, data, trial.shape)
+        return self.maker.quantized(whole, trial.level, trial.method) if trial.level else whole
+
+
+@dataclass(frozen=True, eq=False)
+class _File:
+    source: _Source
+    candidate: Candidate
+    quant: QuantResult
+    tried: Tried
+
+
+def _check(bench: Bench) -> None:
+    cfg = bench.cfg
     if not cfg.gguf_eval.enabled or not cfg.gguf_eval.levels:
         raise ConfigError("+experiment=smallest scores GGUF files. Give gguf_eval.quant a level.")
-    if not shipping.examiner.scorers or cfg.pick.metric in PER_TOKEN:
+    if not bench.examiner.scorers or cfg.pick.metric in PER_TOKEN:
         raise ConfigError(
             "+experiment=smallest ranks by a task's metric, since losses cannot be compared across "
             "vocabularies. It needs rows with answers, a scorer, and a pick.metric of replies."
         )
-    if not shipping.data.eval.examples:
+    if not bench.inputs.data.eval.examples:
         raise ConfigError("+experiment=smallest needs rows to choose by. Raise data.eval_fraction.")
 
 
-def ship_shrunk(shrinker: Shrinker, shipping: Shipping, full: SavedModel) -> None:
-    model, cfg = full, shipping.cfg
-    steps = steps_to(shrinker.target, shrinker.config) if cfg.shrink.effort else [shrinker.target]
-    for shape in steps:
-        model = shrinker.step(full, model, shape, cfg.shrink.effort)
-    _replace_model(shipping, model)
-    if cfg.gguf_eval.enabled:
-        shipping.score_full(full)
-        small = shipping.narrowed(shrinker.tokenizer, shrinker.data, str(shrinker.target))
-        reference = small.ship_reference(model)
-        for level in cfg.gguf_eval.levels:
-            small.ship_level(level, reference, model)
-        small.finish()
+def _try(trial: Trial, source: _Source, bench: Bench, folder: RunFolder, started: float) -> _File:
+    """Make a file, and score it on the validation rows alone."""
+    name = f"{trial.level or folder.result.reference} of {trial.shape or 'the full model'}"
+    console.say(f"\nTrying {name}.")
+    candidate = source.make(trial)
+    quant, lines = bench.score(candidate, name, unseen=False)
+    folder.add(quant, lines)
+    bench.check_scorers()
+    quant.replies_per_s = bench.replies_per_s(candidate)
+    ranking = _ranking(bench, folder, any_size=True)
+    row, metric = ranking.row_of(quant), ranking.metric
+    minutes = (time.monotonic() - started) / 60
+    outcome = (": it holds" if ranking.holds(row) else ": it falls short") if trial.level else ""
+    console.say(
+        f"{name}, {console.size(quant.bytes)}, {metric.title} {metric.show(ranking.value(row))}"
+        f"{outcome}. It took {minutes:.1f} minutes."
+    )
+    matrices = [x for x in read_header(candidate.file.path).tensors if len(x.shape) == 2]
+    gap, block = math.inf if row.gap is None else row.gap, math.gcd(*(x.shape[0] for x in matrices))
+    tried = Tried(trial, gap, ranking.holds(row), ranking.is_near(row), minutes, block)
+    return _File(source, candidate, quant, tried)
 
 
-def _replace_model(shipping: Shipping, model: SavedModel) -> None:
-    (shipping.folder / "model").rename(shipping.folder / FULL_MODEL)
-    share(model.folder, shipping.folder / "model")
+def _ranking(bench: Bench, folder: RunFolder, any_size: bool = False) -> Ranking:
+    cfg = replace(bench.cfg.pick, max_mb=None) if any_size else bench.cfg.pick
+    return rank(build_rows([folder.run]), cfg)[0]
 
 
-@dataclass
-class _Tried:
-    shipping: Shipping
-    model: SavedModel
-    file: GgufFile
-    quant: QuantResult
-    shape: Shape
-    standing: Standing
+def _leader(files: list[_File], bench: Bench, folder: RunFolder, any_size: bool = False) -> _File:
+    """The file that would ship on the evidence so far."""
+    ranking = _ranking(bench, folder, any_size)
+    if ranking.pick is None:
+        raise CogexpError(f"The search has no pick. {why_none(ranking)}")
+    return next(file for file in files if file.quant is ranking.pick.scores)
 
 
-@dataclass
-class Search:
-    shrinker: Shrinker
-    shipping: Shipping
-    full: SavedModel
-    started: float  # on the monotonic clock, when the run began
-    _tried: list[_Tried] = field(default_factory=list)
-    _last_minutes: float = 0.0
+def _on_all_rows(twin: _File, bench: Bench, folder: RunFolder) -> _File:
+    """The same trial, from a full model that was trained on the held-back rows too.
 
-    def run(self) -> None:
-        shipping, cfg = self.shipping, self.shipping.cfg
-        self._small = shipping.narrowed(self.shrinker.tokenizer, self.shrinker.data, "")
-        reference = shipping.reference_of(self.full)
-        shipping.result.reference = reference.level
-        self._score(shipping, self.full, reference, self.shrinker.full_shape)
-        shipping.finish()  # a scorer that fails must not cost an hour
-        if holding := self._walk():
-            self._lower_the_level(holding)
-        elif not self._try_the_vocabulary_alone():
-            for level in _OF_THE_FULL_MODEL:
-                file = shipping.quantized(level, "plain", reference, self.full)
-                self._score(shipping, self.full, file, self.shrinker.full_shape)
-        chosen = pick_among(self._run(), cfg.pick)
-        for each in self._tried:
-            if each.quant is chosen or each.file is reference:
-                each.shipping.score_unseen(each.file, each.quant)
-            if each.quant is chosen and each.model is not self.full:
-                _replace_model(shipping, each.model)
-        self._small.finish(with_doctor=False)
-
-    def _walk(self) -> _Tried | None:
-        """The smallest that holds."""
-        holding, missed, model = None, list[_Tried](), self.full
-        effort = self.shipping.cfg.shrink.effort
-        for shape in self._while_there_is_time(ladder(self.shrinker.config)):
-            console.say(
-                f"\nTrying {shape.layers} layers, {shape.hidden} wide, with an MLP of {shape.mlp}."
-            )
-            tried = self._try(model, shape, str(shape), effort)
-            model = tried.model
-            now = tried.standing
-            holding, missed = (tried, []) if now.holds else (holding, [*missed, tried])
-            # A smaller model trains for longer and may do better, and near misses differ by chance.
-            if len(missed) > 1 and not now.is_near and now.gap >= missed[-2].standing.gap:
-                break
-        return (self._train_longer(missed, effort) if missed and effort else None) or holding
-
-    def _train_longer(self, missed: list[_Tried], effort: float) -> _Tried | None:
-        """The best miss, and if that is near, larger ones: they saw fewer rows for their cost."""
-        at = min(range(len(missed)), key=lambda place: missed[place].standing.gap)
-        best = missed[at]
-        chosen = missed[at::-1][: _RETRIED if best.standing.is_near else 1]
-        for miss in self._while_there_is_time(iter(chosen)):
-            console.say(f"\nTraining {miss.shape} for longer.")
-            own = effort * (miss.shape.weights / best.shape.weights)
-            tried = self._try(miss.model, miss.shape, f"{miss.shape}-longer", own)
-            if tried.standing.holds:
-                return tried
-        return None
-
-    def _try(self, parent: SavedModel, shape: Shape, name: str, effort: float) -> _Tried:
-        model, gguf = (
-            self.shrinker.step(self.full, parent, shape, effort),
-            self.shipping.cfg.gguf_eval,
+    It is scored on a test file of the user's, and otherwise has no rows left but its twin's.
+    """
+    cfg, data = bench.cfg, bench.inputs.data
+    if cfg.trainer.max_steps == 0 and not twin.tried.trial.cuts:
+        return twin
+    console.say(f"\nMaking the pick again, with the {data.held_back:,} rows that were held back.")
+    trainer, reading = replace(cfg.trainer, resume_from=None), replace(cfg.data, eval_fraction=0)
+    whole = replace(cfg, trainer=trainer, data=reading, shrink=replace(cfg.shrink, minutes=None))
+    inputs = read_inputs(whole, bench.inputs.store, validation=False)
+    with processes.alone(), TemporaryDirectory(dir=folder.path, prefix=".") as scratch:
+        model, _ = train(inputs, Path(scratch), Logger(), lambda: None)
+    inputs = replace(inputs, data=replace(inputs.data, eval=data.eval, test=data.test))
+    source = _Source(Maker(inputs), Shrinker(inputs), model)
+    candidate, ranking = source.make(twin.tried.trial), _ranking(bench, folder)
+    again, _ = bench.score(candidate, "the pick on all rows", unseen=False)
+    metric, quant = ranking.metric, twin.quant
+    if metric.sign * ((metric.of(again) or 0) - (metric.of(quant) or 0)) > ranking.tolerance:
+        console.warn(
+            f"trained on all rows, the pick got worse ({metric.metric.cell(again)}), so the one "
+            f"that never saw {data.held_back:,} of them ships."
         )
-        small = self._small.named(name)
-        file = small.quantized(gguf.levels[0], gguf.method, small.reference_of(model), model)
-        return self._score(small, model, file, shape)
+        return twin
+    quant.bytes, quant.scored_as_twin = again.bytes, ["eval", "test"]
+    if cfg.data.test_path or cfg.data.eval_path or cfg.data.eval_split:
+        which = quant.level, quant.method, quant.shape
+        folder.examples = [
+            x for x in folder.examples if x.split == "eval" or (x.level, x.method, x.shape) != which
+        ]
+        folder.examples += bench.score_unseen(candidate, quant)
+        quant.scored_as_twin = ["eval"]
+    return replace(twin, source=source, candidate=candidate)
 
-    def _try_the_vocabulary_alone(self) -> bool:
-        """Whether that holds. It needs no training."""
-        cfg, whole = self.shipping.cfg, [self.shrinker.full_shape]
-        for shape in self._while_there_is_time(iter(whole if cfg.shrink.vocabulary else [])):
-            console.say("\nTrying the whole model, with the task's tokens alone.")
-            model = self.shrinker.step(self.full, self.full, shape, effort=0)
-            small = self._small.named(str(shape))
-            reference = small.reference_of(model)
-            file = small.quantized(cfg.gguf_eval.levels[0], "plain", reference, model)
-            return self._score(small, model, file, shape).standing.holds
-        return False
 
-    def _lower_the_level(self, holding: _Tried) -> None:
-        small, model, gguf = holding.shipping, holding.model, self.shipping.cfg.gguf_eval
-        reference = small.reference_of(model)
-        widths = [x.shape[0] for x in read_header(reference.path).tensors if len(x.shape) == 2]
-        for level in self._while_there_is_time(iter(gguf.levels[1:])):
-            grid = GRIDS.get(grid_type(level))
-            if grid and any(width % grid.stored_block for width in widths):
-                continue
-            file = small.quantized(level, "trained", reference, model)
-            if not self._score(small, model, file, holding.shape).standing.holds:
-                break
-
-    def _score(self, shipping: Shipping, model: SavedModel, file: GgufFile, shape: Shape) -> _Tried:
-        quant = shipping.ship_candidate(file)
-        found = standing(self._run(), quant, self.shipping.cfg.pick)
-        outcome = "" if not self._tried else ": it holds" if found.holds else ": it falls short"
-        console.say(
-            f"{file.level} of {shipping.shape or 'the full model'}, "
-            f"{console.size(quant.bytes)}, {found.score}{outcome}. "
-            f"{self._minutes():.0f} minutes so far."
-        )
-        self._tried.append(_Tried(shipping, model, file, quant, shape, found))
-        return self._tried[-1]
-
-    def _run(self) -> Run:
-        return Run(self.shipping.folder, self.shipping.result, examples=self.shipping.examples)
-
-    def _minutes(self) -> float:
-        return (time.monotonic() - self.started) / 60
-
-    def _while_there_is_time(self, items: Iterator[T]) -> Iterator[T]:
-        """Each costs about what the one before did."""
-        limit = self.shipping.cfg.shrink.minutes
-        for item in items:
-            if limit and self._minutes() + self._last_minutes > limit:
-                self.shipping.result.out_of_time = True
-                return
-            before = self._minutes()
-            yield item
-            self._last_minutes = self._minutes() - before
+def _keep(pick: _File, files: list[_File], bench: Bench, folder: RunFolder) -> None:
+    """The pick's model, at each level that was tried. The other files stay in the store alone."""
+    bench.check_scorers()
+    folder.keep_model(pick.candidate.model.folder, pick.source.full.folder)
+    for file in files:
+        if file.candidate.model == pick.candidate.model:
+            prefix = f"{file.candidate.shape}-" if file.candidate.shape else ""
+            folder.keep(file.candidate, file.quant, bench.grammar(file.candidate), prefix)

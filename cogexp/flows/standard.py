@@ -1,75 +1,69 @@
-"""The chain of stages:
+"""The standard flow: train, shrink if asked, export, quantize to each level, and score each file.
 
-    records -> tokens -> trained model -> [shrunk model] -> F16 GGUF -> quantized GGUF
-            -> replies -> scores
-
-Each costly stage goes through the store, so whatever was made before is reused. `result` is
-filled in on the way, so that it holds all that was reached if a later stage fails.
+Each costly stage goes through the store, so whatever was made before is reused.
 """
 
-import time
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from dataclasses import replace
 
-from cogexp.core import console
-from cogexp.core.config.experiment import Config
-from cogexp.core.loggers import Logger
-from cogexp.core.results import ExampleResult, RunResult
-from cogexp.core.store import Store
-from cogexp.data.prepare import Needs, prepare, training_texts
-from cogexp.flows.examiner import check_scoring
-from cogexp.flows.search import Search, check_search, ship_shrunk
-from cogexp.flows.shipping import Shipping
-from cogexp.making.prune.budget import planned
+from cogexp.core.files import share
+from cogexp.core.results import UNTRAINED
+from cogexp.doctor.examine import collapsed, explain_collapse
+from cogexp.flows.bench import Bench
+from cogexp.flows.run_folder import FILES, RunFolder
+from cogexp.making.candidate import UNTRAINED_MODEL, Candidate
 from cogexp.making.prune.stage import Shrinker
-from cogexp.making.teacher import Teacher
-from cogexp.models.build import origin_of, plan_model
-from cogexp.training.inputs import Inputs
 from cogexp.training.stage import train
 
 
-def read_inputs(cfg: Config, store: Store) -> Inputs:
-    teacher = Teacher(cfg, store) if cfg.objective.name == "distill" else None
-    if cfg.objective.teacher and not teacher:
-        console.warn("objective.teacher is read only with objective=distill.")
-    needs = teacher.needs(None) if teacher else Needs(pairs=cfg.objective.name == "dpo")
-    texts = partial(training_texts, cfg.data, store, needs)
-    blueprint = plan_model(cfg.model, cfg.seed, texts, store)
-    tokenizer = blueprint.tokenizer
-    needs = teacher.needs(tokenizer) if teacher else needs
-    needs = replace(needs, validation=cfg.shrink.search)
-    data = prepare(cfg.data, tokenizer, store, blueprint.longest_input(), needs)
-    teaching = teacher.for_log_probs(data.tokenizer, data) if teacher else None
-    inputs = Inputs(cfg, replace(blueprint, tokenizer=data.tokenizer), data, store, teaching)
-    return planned(inputs) if cfg.shrink.search else inputs
+def run_standard(bench: Bench, folder: RunFolder) -> None:
+    cfg, maker, result = bench.cfg, bench.maker, folder.result
+    shrinker = Shrinker(bench.inputs) if cfg.shrink.is_wanted else None
+    full, result.train = train(bench.inputs, folder.path, folder.logger, maker.check_exportable)
+    model, data, shape = full, bench.inputs.data, None
+    if shrinker:
+        model, data = shrinker.shrunk(full, shrinker.cuts_asked_for), shrinker.data
+        shape, result.eval_data = str(shrinker.target), bench.key_of_losses(data)
+        folder.keep_model(model.folder, full.folder)
+    if not cfg.gguf_eval.enabled:
+        return
+    reference = maker.exported(model, data, shape)
+    result.reference = reference.file.level
+    _ship(bench, folder, reference)
+    if shrinker:
+        whole = maker.exported(full, bench.inputs.data, label="the full model")
+        result.full, _ = bench.score(whole, "the full model", unseen=False)
+    elif cfg.trainer.max_steps != 0:
+        _add_the_untrained_model(bench, folder, reference)
+    for level in maker.cfg.levels:
+        _ship(bench, folder, maker.quantized(reference, level))
+    bench.check_scorers()
+    _diagnose_collapses(folder, cfg.gguf_eval.threads)
 
 
-@dataclass
-class Pipeline:
-    cfg: Config
-    store: Store
-    folder: Path
-    logger: Logger
-    result: RunResult
-    examples: list[ExampleResult] = field(default_factory=list)
+def _ship(bench: Bench, folder: RunFolder, candidate: Candidate) -> None:
+    quant, lines = bench.score(candidate)
+    folder.add(quant, lines)
+    folder.keep(candidate, quant, bench.grammar(candidate))
+    if quant.level == bench.cfg.gguf_eval.sized_level:
+        quant.fallback_tensors = 0  # every type was chosen
+    elif quant.method in ("tuned", "trained") and candidate.shape is None:
+        rival = bench.maker.quantized(candidate, quant.level, "imatrix")
+        quant.imatrix_kld = bench.score(rival, f"{quant.level} with an imatrix", False)[0].kld
 
-    def run(self) -> None:
-        store, result, started = self.store, self.result, time.monotonic()
-        check_scoring(self.cfg.gguf_eval)
-        inputs = read_inputs(self.cfg, store)
-        cfg, blueprint, data = inputs.cfg, inputs.blueprint, inputs.data
-        result.origin = origin_of(blueprint, cfg.data, is_chat=data.train.answers is not None)
-        shipping = Shipping(cfg, blueprint, data, store, self.folder, result, self.examples)
-        result.task.columns = data.columns
-        if cfg.shrink.search:
-            check_search(cfg, shipping)
-            result.out_of_time = cfg.shrink.effort < self.cfg.shrink.effort
-        shrinker = Shrinker(inputs) if cfg.shrink.is_wanted else None
-        model, result.train = train(inputs, self.folder, self.logger, shipping.check_exportable)
-        if shrinker and cfg.shrink.search:
-            Search(shrinker, shipping, model, started).run()
-        elif shrinker:
-            ship_shrunk(shrinker, shipping, model)
-        elif cfg.gguf_eval.enabled:
-            shipping.ship(model)
+
+def _add_the_untrained_model(bench: Bench, folder: RunFolder, trained: Candidate) -> None:
+    """Its scores are the bar to beat. Under LoRA it ships too, as the adapter's base."""
+    quant, lines = bench.score(bench.maker.untrained(), UNTRAINED_MODEL)
+    folder.result.untrained = quant.quality()
+    folder.examples += [replace(line, level=UNTRAINED) for line in lines]
+    if bench.cfg.model.lora_rank:
+        for name, path in bench.maker.adapter_files(folder.path / "adapter", trained).items():
+            share(path, folder.path / FILES / name)
+
+
+def _diagnose_collapses(folder: RunFolder, threads: int | None) -> None:
+    reference, *levels = quants = folder.result.quants
+    for quant in levels:
+        if collapsed(quant, reference):
+            files = folder.path / quant.path, folder.path / reference.path
+            quant.findings = explain_collapse(*files, quant, quants, threads)

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,14 @@ from cogexp.core.errors import CogexpError, ConfigError, disk_trouble, first_lin
 from cogexp.core.files import write_text
 from cogexp.core.libraries import quieten
 from cogexp.core.loggers import check_logger, open_logger
-from cogexp.core.results import RESULT_FILE, RunResult, read_result, write_examples, write_result
+from cogexp.core.metrics import LOSS, describe
+from cogexp.core.results import (
+    RESULT_FILE,
+    Quality,
+    RunResult,
+    TrainResult,
+    write_result,
+)
 from cogexp.core.store import Store
 from cogexp.launch.folders import LAUNCH_VARIABLE, clear_run, inputs_of, job_name, sweep_name
 from cogexp.launch.next_command import tuning_hint
@@ -29,7 +37,7 @@ _TRACEBACK_FILE = "traceback.txt"
 
 
 def run_job(config: DictConfig) -> float:
-    """Returns what Optuna minimises: how far the run's last file falls short, by `pick.metric`.
+    """Returns what Optuna minimises: how far the run's file falls short, by `pick.metric`.
 
     In a sweep a failure is recorded and gives infinity. Raised, it would hide the other jobs'.
     """
@@ -49,8 +57,13 @@ def run_job(config: DictConfig) -> float:
         clear_run(folder, inputs_of(config), keep=".hydra")
     result = RunResult()
     try:
-        cfg, values = read_config(config)
-        _run(cfg, values, folder, result, hydra if in_sweep else None)
+        with console.keeping_warnings(result.warnings):
+            cfg, values = read_config(config)
+            for sentence in cfg.unread_keys():
+                if not in_sweep:  # there, the same key may serve the other jobs
+                    raise ConfigError(f"{sentence} Add that, or leave the key out.")
+                console.warn(sentence)
+            _run(cfg, values, folder, result, hydra if in_sweep else None)
     except (Exception, KeyboardInterrupt) as error:
         failure = _explain(error, folder)
         result.status, result.error = "failed", str(failure)
@@ -61,9 +74,7 @@ def run_job(config: DictConfig) -> float:
             raise Refusal from failure
         console.fail(result.error)
         return math.inf
-    from cogexp.report.summary import objective
-
-    return objective(folder, cfg.pick)
+    return _shortfall(result, cfg)
 
 
 def read_config(config: DictConfig) -> tuple[Config, dict[str, Any]]:
@@ -78,10 +89,11 @@ def _run(
     cfg: Config, values: dict[str, Any], folder: Path, result: RunResult, sweep: Any | None
 ) -> None:
     # Imported here, so that a config error does not wait for torch.
-    from cogexp.flows.standard import Pipeline
-    from cogexp.report.dashboard import log_run
+    from cogexp.flows.bench import Bench, read_inputs
+    from cogexp.flows.run_folder import RunFolder
+    from cogexp.flows.search import run_search
+    from cogexp.flows.standard import run_standard
     from cogexp.report.hub import check_hub, push_run
-    from cogexp.report.summary import write_run_report
     from cogexp.report.terminal import levels_table, training_text
 
     check_logger(cfg.logger)
@@ -97,37 +109,50 @@ def _run(
         _store(cfg) as store,
         open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger,
     ):
-        pipeline = Pipeline(cfg, store, folder, logger, result)
-
-        def conclude(hint: str | None = None) -> str:
-            write_examples(folder, pipeline.examples)
-            write_result(folder, result)
-            log_run(logger, folder)
-            # A metric that turned out not to exist must not cost the report of a failed run.
-            pick = cfg.pick if result.status == "ok" else replace(cfg.pick, metric="auto")
-            closing = write_run_report(folder, pick, hint)
-            result.pick = read_result(folder).pick
-            return closing
-
+        run, started = RunFolder(folder, logger, result), time.monotonic()
         try:
-            pipeline.run()
+            bench = Bench(read_inputs(cfg, store))
+            bench.describe(result)
+            result.out_of_time = bench.cfg.shrink != cfg.shrink
+            if cfg.shrink.search:
+                run_search(bench, run, started)
+            else:
+                run_standard(bench, run)
         except CogexpError as error:
             result.status, result.error = "failed", str(error)
-            conclude()
+            # A metric that turned out not to exist must not cost the report of a failed run.
+            known = {name for quant in result.quants for name in quant.scores}
+            run.conclude(cfg.pick if cfg.pick.metric in known else replace(cfg.pick, metric="auto"))
             raise
-        closing = conclude(None if sweep else tuning_hint(cfg.gguf_eval, result, sys.argv[1:]))
+        closing = run.conclude(cfg.pick)
         if sweep:
             reused = result.train and result.train.reused
             console.say("Done, with its training reused." if reused else "Done.", again=True)
         else:
             outcome = levels_table(result) or training_text(result, folder / "model")
-            print(f"\n{outcome}\n\n{closing}", flush=True)
+            hint = result.pick and tuning_hint(cfg.gguf_eval, result, sys.argv[1:])
+            print(f"\n{outcome}\n\n{closing}" + (f"\n{hint}" if hint else ""), flush=True)
     if cfg.hub.push:
         console.say(f"Pushed to {push_run(folder, hub)}")
 
 
+def _shortfall(result: RunResult, cfg: Config) -> float:
+    """Of the pick. Where one level was asked for, a sweep may vary it, so that level counts."""
+    pick, file = result.pick, Quality((result.train or TrainResult()).eval_loss)
+    if result.quants:
+        picked = [x for x in result.quants if pick and x.path == pick.path]
+        file = picked[0] if picked and len(cfg.gguf_eval.levels) > 1 else result.quants[-1]
+    if pick and cfg.shrink.search:
+        file = Quality(scores=pick.scores)
+    name = next(iter(file.scores), LOSS.key) if cfg.pick.metric == "auto" else cfg.pick.metric
+    metric = describe(name if result.quants else LOSS.key, [file], result.task.lower_is_better)
+    if (value := metric.of(file)) is None:
+        return math.inf
+    return 1 - value if metric.higher_is_better else value
+
+
 def _assist(cfg: Config, folder: Path) -> None:
-    from cogexp.flows.standard import read_inputs
+    from cogexp.flows.bench import read_inputs
     from cogexp.training.stage import assist
 
     with _store(cfg) as store:

@@ -11,9 +11,12 @@ from cogexp.core.runs import UNFINISHED
 from cogexp.report.replies import clip, find_replies
 from cogexp.select.rows import Row, over_seeds
 from cogexp.select.settings import FOLDER, LR, SEED, Settings, of_training, show
-from cogexp.select.verdicts import TOO_BIG, Ranking
+from cogexp.select.verdicts import NO_SKILL, TOO_BIG, WORSE, Confirmation, Ranking
 
 _TRAIN_AGAIN = "Try more trainer.epochs, or another optimizer.lr."
+_MORE_ROWS = "Check the rows with `cogexp preview`, add more, or try more trainer.epochs."
+_LEARN_MORE = "give the teacher more rows to answer, or train a larger student for longer."
+_WEAK = 0.7  # a full model that gets less right has a problem of its own
 
 
 @dataclass
@@ -26,13 +29,12 @@ class Advice:
 
 def advise(ranking: Ranking, rows: Sequence[Row]) -> Advice:
     """`rows` are all of the comparison's, with the jobs that failed."""
-    pick, on = ranking.pick, f" on data {ranking.data}" if ranking.data else ""
-    if pick is None:
-        return Advice("none", f"No pick{on}", _why_none(ranking), [*_on_replies(ranking)])
-    score = f"{ranking.metric.title} {ranking.metric.show(ranking.value(pick))}"
-    if ranking.cfg.against == "full" and ranking.test:
-        score = f"{ranking.metric.title} {ranking.metric.show(ranking.test.score)} on the test rows"
-    what = f"{pick.name}, {console.size(pick.scores.bytes)}, {score}"
+    pick, stored = ranking.pick, ranking.stored_pick
+    on = f" on data {ranking.data}" if ranking.data else ""
+    if pick is None or stored is None:
+        return Advice("none", f"No pick{on}", why_none(ranking), [*_on_replies(ranking)])
+    score = f"{ranking.metric.title} {ranking.metric.show(stored.scores[stored.metric].value)}"
+    what = f"{pick.name}, {console.size(stored.bytes)}, {score} {stored.rows}"
     notes = [
         *_on_test(ranking),
         *_on_shrinking(ranking, pick),
@@ -40,6 +42,9 @@ def advise(ranking: Ranking, rows: Sequence[Row]) -> Advice:
         *_cautions(ranking, pick, rows),
     ]
     notes += [*_on_task(ranking, pick), *_on_replies(ranking)]
+    if ranking.gave_way:
+        reason = _why_it_gave_way(ranking, *ranking.gave_way)
+        return Advice("undecided", f"Pick{on} (the safe file): {what}", reason, notes)
     if ranking.decided:
         notes = [*_on_open_files(ranking), *notes]
         return Advice("decided", f"Pick{on}: {what}", _why_decided(ranking, pick), notes)
@@ -53,7 +58,7 @@ def near(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
-def _why_none(ranking: Ranking) -> str:
+def why_none(ranking: Ranking) -> str:
     metric = ranking.metric
     if not ranking.scored:
         return f"No file has a {metric.title} for each example, so none can be ranked."
@@ -64,13 +69,31 @@ def _why_none(ranking: Ranking) -> str:
             f"The smallest is {smallest.name}, at {console.size(smallest.scores.bytes)}."
         )
     files = "file within the budget" if ranking.cfg.max_mb else "file"
+    if unskilled := [row for row in ranking.scored if row.verdict == NO_SKILL]:
+        best_file = min(unskilled, key=ranking.merit)
+        task, score = best_file.run.result.task, metric.show(ranking.value(best_file))
+        bar = task.baseline.get(metric.key)
+        always = (
+            f" Always giving the commonest answer scores {metric.show(bar.value)}." if bar else ""
+        )
+        return (
+            f"No {files} does the task: the best, {best_file.name}, has a {metric.title} of "
+            f"{score}.{always} {_MORE_ROWS}"
+        )
     if ranking.untrained is None:
         return f"Training did not lower the held-out loss. {_TRAIN_AGAIN}"
-    best, bar = ranking.value(ranking.best), ranking.value(ranking.untrained)
-    noise = ", but its unquantized model does not win" if metric.beats(best, bar) else ""
+    best, before = ranking.value(ranking.best), ranking.value(ranking.untrained)
+    noise = ", but its unquantized model does not win" if metric.beats(best, before) else ""
     return (
-        f"Nothing beats the untrained model's {metric.title} of {metric.show(bar)}: the best "
+        f"Nothing beats the untrained model's {metric.title} of {metric.show(before)}: the best "
         f"{files} has {metric.show(best)}{noise}. {_TRAIN_AGAIN}"
+    )
+
+
+def _why_it_gave_way(ranking: Ranking, file: Row, test: Confirmation) -> str:
+    return (
+        f"The validation rows chose {file.name}, but the test rows contradict that: it has "
+        f"{ranking.metric.show(test.score)} on them, too far behind {_rivals(ranking, test)}."
     )
 
 
@@ -119,15 +142,27 @@ def _on_shrinking(ranking: Ranking, pick: Row) -> Iterator[str]:
         yield "shrink.minutes cut the search short. With more time, a smaller file may hold."
     if ranking.cfg.against == "full":
         yield from _on_near_miss(ranking, pick)
+    if pick.scores.scored_as_twin:
+        yield (
+            "With so few rows, the pick was made again on all of them, so that it loses no fact. "
+            "Its figures on rows that it has now seen are those from before."
+        )
+    full = result.full or result.quants[0]
+    is_right_or_wrong = metric.is_share and metric.sign < 0 and metric.key != "chrf"
+    is_shrinking = any(row.scores.shape for row in ranking.files)
+    if is_weak := is_shrinking and is_right_or_wrong and (metric.of(full) or 0) < _WEAK:
+        yield (
+            f"The full model itself has only {metric.metric.cell(full)}, before any shrinking. "
+            + _MORE_ROWS
+        )
     if pick.scores.shape is None:
-        if any(row.scores.shape for row in ranking.files):
+        if not is_weak and any(row.scores.shape for row in ranking.files):
             yield (
                 "A shrunk model knows little beyond its training rows. Add rows in other words, or "
                 "raise shrink.common_tokens, shrink.effort or pick.accuracy_tolerance."
             )
         return
     yield "This file is now good for this task alone: it has lost the model's general ability."
-    full = result.full or result.quants[0]
     if result.full and not metric.metric.per_token and (value := metric.of(full)) is not None:
         gap = metric.sign * (ranking.value(pick) - value)
         lost = f" Shrinking lost {metric.show_gap(gap)}: keep more layers, width or "
@@ -146,11 +181,12 @@ def _on_near_miss(ranking: Ranking, pick: Row) -> Iterator[str]:
     """A user may gladly give a little more of the score for half the size."""
     small = [row for row in ranking.scored if 2 * row.scores.bytes <= pick.scores.bytes]
     miss = min(small, key=lambda row: (row.gap is None, row.gap, row.scores.bytes), default=None)
-    if miss and miss.path and miss.gap and miss.gap > 0 and ranking.is_near(miss):
+    if miss and miss.verdict == WORSE and miss.gap and miss.gap > 0 and ranking.is_near(miss):
         yield (
             f"{miss.name}, {console.size(miss.scores.bytes)}, came near: "
             f"{ranking.metric.show_gap(miss.gap)} behind the full model on the validation rows. "
-            f"If that will do, it is {near(miss.path)}."
+            f"If that will do, run again with pick.accuracy_tolerance={1.5 * miss.gap:.2g}, "
+            "which reuses all the work."
         )
 
 
@@ -183,7 +219,18 @@ def _on_open_files(ranking: Ranking) -> Iterator[str]:
 def _on_task(ranking: Ranking, file: Row) -> Iterator[str]:
     if ranking.fallback:
         yield f"Files are ranked by {ranking.metric.title}, since {ranking.fallback}."
-    task = file.run.result.task
+    task, teacher = file.run.result.task, file.run.result.teacher
+    if (
+        teacher
+        and not ranking.metric.metric.per_token
+        and (taught := ranking.metric.of(teacher)) is not None
+    ):
+        gap = ranking.metric.sign * (ranking.value(file) - taught)
+        short = f" {file.name} falls {ranking.metric.show_gap(gap)} short of it: {_LEARN_MORE}"
+        yield (
+            f"The teacher has {ranking.metric.show(taught)} on the validation rows."
+            + short * (gap > ranking.tolerance)
+        )
     if task.commonest is None or not (bar := task.baseline.get(task.metric or "")):
         return
     metric = describe(task.metric or "")
@@ -199,6 +246,11 @@ def _on_replies(ranking: Ranking) -> Iterator[str]:
     replies = find_replies(ranking)
     if replies is None:
         return
+    for key, value, score in replies.missed_values[:3]:
+        yield (
+            f"Of the {score.n:,} rows where {clip(key, 40)} is {clip(value, 40)}, "
+            f"{replies.file.name} gets {round(score.value * score.n):,} right."
+        )
     if replies.all_empty:
         yield f"Every reply of {replies.file.name} is empty. Too few training steps can do that."
     elif replies.mostly_cut_off:
@@ -210,18 +262,21 @@ def _on_replies(ranking: Ranking) -> Iterator[str]:
         yield "A good score does not make an answer right: read the sample replies in the report."
 
 
+def _rivals(ranking: Ranking, test: Confirmation) -> str:
+    return " and ".join(
+        f"{row.name} at {ranking.metric.show(value)}"
+        for row in test.rivals
+        if row.scores.test and (value := ranking.metric.of(row.scores.test)) is not None
+    )
+
+
 def _on_test(ranking: Ranking) -> Iterator[str]:
     test, metric = ranking.test, ranking.metric
-    if test is None:
+    if test is None or test.outcome is None:
         return
     score = f"{metric.title} {metric.show(test.score)} on {test.examples:,} examples"
-    rivals = " and ".join(
-        f"{row.name} at {metric.show(value)}"
-        for row in test.rivals
-        if row.scores.test and (value := metric.of(row.scores.test)) is not None
-    )
+    rivals = _rivals(ranking, test)
     yield {
-        None: f"On the test data, it has {score}.",
         "confirmed": f"The test data confirms it: {score}, within the tolerance of {rivals}.",
         "inconclusive": (
             f"On the test data it has {score}, against {rivals}. Chance leaves room for a "
@@ -282,4 +337,7 @@ def _cautions(ranking: Ranking, pick: Row, rows: Sequence[Row]) -> Iterator[str]
         jobs = "1 job has" if waiting == 1 else f"{waiting} jobs have"
         yield f"This may change: {jobs} not finished."
     if pick.path is None or not pick.path.exists():
-        yield "The file is no longer in its run folder. The same training command makes it again."
+        yield (
+            "The file is not in its run folder. The same training command, with these pick keys, "
+            "puts it there."
+        )

@@ -36,6 +36,7 @@ def compare(runs: Sequence[Run], cfg: PickConfig) -> Comparison:
     seeds = over_seeds(rows)
     several = any(len(group.rows) > 1 for group in seeds)
     keys = list(rows[0].settings) if rows else []
+    runs = [next((x.run for x in rows if x.run.folder == run.folder), run) for run in runs]
     return Comparison(list(runs), keys, rows, picks, seeds if several else [])
 
 
@@ -97,7 +98,7 @@ def flat_rows(rows: Sequence[Row]) -> tuple[list[str], list[list[Any]]]:
 
 
 def _pick_json(ranking: Ranking, advice: Advice) -> dict[str, Any]:
-    test = ranking.test
+    test, pick = ranking.test, ranking.stored_pick
     return {
         **asdict(advice),
         "eval_data": ranking.files[0].run.result.eval_data,
@@ -105,7 +106,8 @@ def _pick_json(ranking: Ranking, advice: Advice) -> dict[str, Any]:
         "tolerance": ranking.tolerance,
         "max_mb": ranking.cfg.max_mb,
         "examples": ranking.examples,
-        "more_examples": None,  # release 0.1.0 estimated it, from gaps that were mostly noise
+        "scores": pick and {name: asdict(score) for name, score in pick.scores.items()},
+        "split": pick and pick.split,
         "file": ranking.pick and row_json(ranking.pick),
         "best": ranking.best and row_json(ranking.best),
         "test": test and {"score": test.score, "examples": test.examples, "outcome": test.outcome},
@@ -113,7 +115,7 @@ def _pick_json(ranking: Ranking, advice: Advice) -> dict[str, Any]:
 
 
 def _seeds_json(group: SeedGroup) -> dict[str, Any]:
-    keys = ("eval_loss", "tool_accuracy", *group.rows[0].scores.scores)
+    keys = ("eval_loss", *group.rows[0].scores.scores)
     spreads = {key: group.spread(key) for key in keys}
     return {
         "settings": group.settings,

@@ -57,6 +57,7 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
         differences=differences,
         most_differences=max(_FEWEST_FOR_A_FILE, _MOST_DIFFERENCES // max(len(differences), 16)),
         shared_config=_shared_config(comparison),
+        warnings=list(dict.fromkeys(x for run in comparison.runs for x in run.result.warnings)),
         downloads=downloads,
         forgotten=_forgotten(comparison),
         made=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),

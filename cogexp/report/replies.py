@@ -4,9 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from statistics import fmean
 
-from cogexp.core.results import ExampleResult
+from cogexp.core.results import ExampleResult, Quality, Score
 from cogexp.select.rows import Row
 from cogexp.select.verdicts import Ranking
 
@@ -108,13 +107,17 @@ class Replies:
         return [(label, reply, count, due[label]) for (label, reply), count in pairs.most_common()]
 
     @property
-    def by_field(self) -> list[tuple[str, int, float, float | None]]:
-        """A key, the rows whose answer or reply has it, and the share right here and in F16."""
-        ours, theirs = _field_verdicts(self.file), _field_verdicts(self.reference)
-        return [
-            (key, len(right), fmean(right), fmean(theirs[key]) if key in theirs else None)
-            for key, right in sorted(ours.items(), key=lambda item: -len(item[1]))
-        ]
+    def by_field(self) -> list[tuple[str, str, Score, Score | None]]:
+        """A key, a value of it or "", and the score here and in the reference."""
+        theirs = _field_scores(self.reference.scores) if self.reference else {}
+        ours = _field_scores(self.file.scores)
+        return [(*place, score, theirs.get(place)) for place, score in ours.items()]
+
+    @property
+    def missed_values(self) -> list[tuple[str, str, Score]]:
+        """Values that the file mostly misses, which a field's own accuracy can hide."""
+        missed = [(key, value, x) for key, value, x, _ in self.by_field if value and x.high < 0.5]
+        return sorted(missed, key=lambda item: item[2].high)
 
 
 def across_answers(examples: list[ExampleResult]) -> list[ExampleResult]:
@@ -128,12 +131,12 @@ def across_answers(examples: list[ExampleResult]) -> list[ExampleResult]:
     return sorted(examples, key=turn)
 
 
-def _field_verdicts(file: Row | None) -> dict[str, list[bool]]:
-    found: dict[str, list[bool]] = {}
-    for example in file.examples.values() if file else ():
-        for key, right in example.fields.items():
-            found.setdefault(key, []).append(right)
-    return found
+def _field_scores(quality: Quality) -> dict[tuple[str, str], Score]:
+    return {
+        (key, value): score
+        for key, field in sorted(quality.fields.items(), key=lambda item: -item[1].accuracy.n)
+        for value, score in {"": field.accuracy, **field.recall}.items()
+    }
 
 
 def find_replies(ranking: Ranking) -> Replies | None:

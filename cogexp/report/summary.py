@@ -1,6 +1,5 @@
 """Writing the report of a run or a sweep. Each function returns the text to print."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,9 +8,7 @@ from cogexp.core.config.shipping import PickConfig
 from cogexp.core.errors import ConfigError
 from cogexp.core.files import write_json
 from cogexp.core.loggers import Logger
-from cogexp.core.metrics import LOSS, describe
-from cogexp.core.results import Pick, Quality, TrainResult, read_result, write_result
-from cogexp.core.runs import Run, load_run, load_runs
+from cogexp.core.runs import Run, load_runs
 from cogexp.report.advice import near
 from cogexp.report.comparison import (
     EXAMPLES_FILE,
@@ -29,33 +26,14 @@ from cogexp.report.terminal import comparison_text, pick_text
 COMPARISON_FILE = "comparison.json"
 
 
-def write_run_report(folder: Path, cfg: PickConfig, hint: str | None = None) -> str:
-    """Write a run's report, pick and card, whether it succeeded or not. A pick gets the `hint`."""
-    comparison = compare([load_run(folder.absolute())], cfg)
-    write_page(comparison, folder)
+def write_run_report(comparison: Comparison) -> str:
+    """Write one run's report and card, whether it succeeded or not."""
     (run,) = comparison.runs
-    for ranking, _ in comparison.picks:
-        if file := ranking.pick:
-            run.result.pick = Pick(file.scores.path, file.scores.bytes, ranking.metric.key)
-            write_result(folder, run.result)
-    if (folder / "model").is_dir():
+    write_page(comparison, run.folder)
+    if (run.folder / "model").is_dir():
         write_card(run)
     picks = [pick_text(ranking, advice) for ranking, advice in comparison.picks]
-    hints = [hint] if hint and any(ranking.pick for ranking, _ in comparison.picks) else []
-    return "\n".join([*picks, _report_line(folder), *hints])
-
-
-def objective(folder: Path, cfg: PickConfig) -> float:
-    """What Optuna minimises: the last file's value of the pick's metric, or one minus it."""
-    result = read_result(folder)
-    scored = (
-        result.quants[-1] if result.quants else Quality((result.train or TrainResult()).eval_loss)
-    )
-    name = next(iter(scored.scores), LOSS.key) if cfg.metric == "auto" else cfg.metric
-    metric = describe(name if result.quants else LOSS.key, [scored], result.task.lower_is_better)
-    if (value := metric.of(scored)) is None:
-        return math.inf
-    return 1 - value if metric.higher_is_better else value
+    return "\n".join([*picks, _report_line(run.folder)])
 
 
 def summarize(

@@ -77,7 +77,9 @@ def _chance_positive(terms: Values) -> float:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Entrant:
+    """A file, as far as the rules look at it."""
+
     model: str  # files that were made from one trained model share it
     bytes: int
     costs: Values  # for each example: its loss, or minus its score
@@ -90,7 +92,7 @@ class Contest:
 
     def __init__(
         self,
-        files: Sequence[Candidate],
+        files: Sequence[Entrant],
         weights: Values,
         tolerance: float,
         worst: float,
@@ -181,7 +183,7 @@ class AgainstFull(Contest):
     that clears it, the best needs none. The test rows then check the one file chosen.
     """
 
-    def __init__(self, files: Sequence[Candidate], *others: Any) -> None:
+    def __init__(self, files: Sequence[Entrant], *others: Any) -> None:
         super().__init__(files, *others)
         largest = max(file.bytes for file in files)
         self.best = next(x for x in self._ranked if files[x].bytes * _SAME_SIZE >= largest)

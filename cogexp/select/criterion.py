@@ -7,8 +7,8 @@ import numpy as np
 
 from cogexp.core import metrics
 from cogexp.core.config.shipping import PickConfig
-from cogexp.core.results import ExampleResult, Quality
-from cogexp.select.contest import Candidate, Contest, Values
+from cogexp.core.results import ExampleResult, Quality, Score
+from cogexp.select.contest import Contest, Entrant, Values
 
 # Loss has no ceiling, and no interval holds without one. An unseen example is assumed to go this
 # many nats a token beyond the tolerance, or this many times as far as the worst one seen.
@@ -45,6 +45,12 @@ class Criterion:
 
     def of(self, quality: Quality) -> float | None:
         return self.metric.of(quality)
+
+    def estimate(self, quality: Quality, examples: int) -> Score:
+        """Also of a mean over tokens, which is stored with its standard error."""
+        value = self.of(quality) or 0.0
+        half = 1.96 * (getattr(quality, f"{self.key}_stderr", None) or 0.0)
+        return self.metric.score(quality) or Score(value, value - half, value + half, examples)
 
     def beats(self, value: float, other: float) -> bool:
         return self.sign * (other - value) > (1e-6 if self.in_nats else 1e-9)
@@ -87,7 +93,7 @@ class Criterion:
 
     def contest(
         self,
-        files: Sequence[Candidate],
+        files: Sequence[Entrant],
         weights: Values,
         tolerance: float,
         rule: type[Contest] = Contest,

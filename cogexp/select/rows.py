@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.core.metrics import describe
-from cogexp.core.results import UNTRAINED, ExampleResult, QuantResult, RunResult
+from cogexp.core.results import UNTRAINED, ExampleResult, Quality, QuantResult, RunResult
 from cogexp.core.runs import Run
 from cogexp.select.settings import (
     FILE_KEYS,
@@ -22,6 +22,10 @@ from cogexp.select.settings import (
 )
 
 FILE, TRAINED = "file", "trained"
+_OF_HELD_OUT_ROWS = (
+    *("test", "examples", "perplexity", "perplexity_stderr", "kld", "kld_stderr", "imatrix_kld"),
+    *("top1_agreement", "top1_agreement_stderr"),
+)
 
 
 @dataclass(eq=False)
@@ -78,6 +82,7 @@ def untrained_scores(result: RunResult) -> QuantResult | None:
 def build_rows(runs: Sequence[Run]) -> list[Row]:
     """Jobs that share a training repeat its reference and untrained scores. One copy is kept."""
     rows: dict[Any, Row] = {}
+    runs = _on_shared_rows(runs)
     for run, settings in zip(runs, varying_settings(runs), strict=True):
         for identity, row in _rows_of(run, settings):
             if identity not in rows or _wholeness(row) > _wholeness(rows[identity]):
@@ -85,6 +90,36 @@ def build_rows(runs: Sequence[Run]) -> list[Row]:
     exported = {row.run.model for row in rows.values() if row.kind == FILE}
     kept = [row for row in rows.values() if row.kind != TRAINED or row.run.model not in exported]
     return sorted(kept, key=_place)
+
+
+def _on_shared_rows(runs: Sequence[Run]) -> Sequence[Run]:
+    """Runs that held out different rows, but share a test file, meet on that file."""
+    results = [run.result for run in runs if run.result.quants]
+    if len({result.eval_data for result in results}) < 2:
+        return runs
+    keys = set.intersection(*({x.eval_data or "", x.test_data or ""} for x in results))
+    shared = max(keys, default="")
+    return [_on_test_rows(x) if shared and x.result.test_data == shared else x for x in runs]
+
+
+def _on_test_rows(run: Run) -> Run:
+    """Without the files that were never asked them, and the figures of the held-out rows."""
+    quants = [
+        replace(quant, **vars(quant.test), **dict.fromkeys(_OF_HELD_OUT_ROWS))
+        for quant in run.result.quants
+        if quant.test
+    ]
+    result = replace(
+        run.result,
+        quants=quants,
+        eval_data=run.result.test_data,
+        untrained=Quality(),
+        task=replace(run.result.task, baseline={}),
+        teacher=None,
+        full=None,
+    )
+    lines = [replace(line, split="eval") for line in run.examples if line.split == "test"]
+    return replace(run, result=result, examples=lines)
 
 
 def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
@@ -10,14 +10,17 @@ import numpy as np
 from cogexp.core.config.rules import check_choice
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.metrics import PER_TOKEN, describe
-from cogexp.core.results import UNTRAINED, QuantResult
+from cogexp.core.results import UNTRAINED, Pick, QuantResult
 from cogexp.core.runs import Run
-from cogexp.select.contest import AgainstFull, Candidate, Contest
-from cogexp.select.criterion import ACCURACY, LOSS, Criterion
-from cogexp.select.rows import FILE, Row, build_rows
+from cogexp.select.contest import AgainstFull, Contest, Entrant
+from cogexp.select.criterion import LOSS, Criterion
+from cogexp.select.rows import FILE, Row
 
 PICK, SAFEST, WITHIN, OPEN = "pick", "pick, undecided", "within tolerance", "undecided"
-WORSE, NO_GAIN, TOO_BIG, UNSCORED = "worse", "no better than untrained", "over budget", "not ranked"
+WORSE, TOO_BIG, UNSCORED = "worse", "over budget", "not ranked"
+NO_GAIN, NO_SKILL = "no better than untrained", "no better than a constant"
+CONTRADICTED = "contradicted"
+_NEXT_TO_NOTHING = 0.08  # of a share: the widest tolerance, within which a ruined file would lie
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Ranking:
     fallback: str | None = None  # why the task's own metric is not used
     gain_shown: bool | None = None  # over the untrained model
     test: Confirmation | None = None
+    gave_way: tuple[Row, Confirmation] | None = None  # the file that the test rows contradicted
     scored: list[Row] = field(default_factory=list)
 
     @property
@@ -63,6 +67,37 @@ class Ranking:
         """A sort key that puts the best first."""
         loss = math.inf if row.scores.eval_loss is None else row.scores.eval_loss
         return self.metric.sign * self.value(row), loss
+
+    @property
+    def stored_pick(self) -> Pick | None:
+        """With its figures on the test rows, which chose nothing, wherever it has them."""
+        if self.pick is None:
+            return None
+        file, split = self.pick.scores, "test" if self.test else "eval"
+        quality = file.test if self.test and file.test else file
+        scores = {self.metric.key: self.metric.estimate(quality, self.examples)} | quality.scores
+        of_twin = split in file.scored_as_twin
+        return Pick(file.path, file.bytes, self.metric.key, file.level, scores, split, of_twin)
+
+    def row_of(self, quant: QuantResult) -> Row:
+        return next(row for row in self.files if row.scores is quant)
+
+    def holds(self, row: Row) -> bool:
+        return row.verdict in (PICK, SAFEST, WITHIN)
+
+    def constant(self, row: Row) -> float | None:
+        """What a file must beat to do the task at all: the best answer that ignores the prompt."""
+        metric, result = self.metric, row.run.result
+        is_trained = result.train is None or result.train.steps or self.cfg.against == "full"
+        # Overlap with one answer in free text says too little, unless a search goes by it.
+        is_loose = metric.key == "chrf" and self.cfg.against != "full"
+        if metric.metric.per_token or is_loose or not is_trained:
+            return None
+        baseline = result.task.baseline.get(metric.key)
+        if not (metric.is_share and metric.sign < 0):
+            return baseline.value if baseline else None
+        bar = max(baseline.value if baseline else 0, _NEXT_TO_NOTHING)
+        return bar if bar < 1 else None  # any constant is valid JSON, say
 
     def is_near(self, row: Row) -> bool:
         return row.gap is not None and row.gap <= 2 * self.tolerance
@@ -87,32 +122,6 @@ def rank(rows: Sequence[Row], cfg: PickConfig) -> list[Ranking]:
     return rankings
 
 
-@dataclass(frozen=True)
-class Standing:
-    """How a file of a search compares with the full model."""
-
-    score: str  # in words
-    gap: float
-    holds: bool  # the pick's rule lets it ship
-    is_near: bool
-
-
-def standing(run: Run, quant: QuantResult, cfg: PickConfig) -> Standing:
-    ranking = rank(build_rows([run]), replace(cfg, max_mb=None))[0]
-    row = next(row for row in ranking.files if row.scores is quant)
-    return Standing(
-        f"{ranking.metric.title} {ranking.metric.show(ranking.value(row))}",
-        math.inf if row.gap is None else row.gap,
-        row.verdict in (PICK, SAFEST, WITHIN),
-        ranking.is_near(row),
-    )
-
-
-def pick_among(run: Run, cfg: PickConfig) -> QuantResult | None:
-    pick = rank(build_rows([run]), cfg)[0].pick
-    return pick.scores if pick else None
-
-
 def _comparable_groups(
     rows: Sequence[Row], cfg: PickConfig
 ) -> Iterator[tuple[Criterion, str | None, list[Row]]]:
@@ -128,8 +137,8 @@ def _grouped(rows: Sequence[Row], with_tokens: bool) -> list[list[Row]]:
     @cache
     def what_was_scored(run: Run) -> object:
         return run.result.eval_data or run.folder, frozenset(
-            (example.id, with_tokens and example.tokens)
-            for example in run.examples
+            (example.id, example.tokens)
+            for example in (run.examples if with_tokens else ())
             if example.split == "eval" and example.level == run.result.reference and example.tokens
         )
 
@@ -152,11 +161,17 @@ def _criterion(files: Sequence[Row], cfg: PickConfig) -> tuple[Criterion, str | 
         return LOSS, f"not every run has a score for {describe(own[0]).title}" if own else None
     metric = _described(name, files)
     best = max(metric.of(row.scores) or 0 for row in files)
-    # Where next to nothing is right, even a ruined file is within tolerance. A model that was
-    # trained to make calls and makes none gets no pick at all.
+    # Where next to nothing is right, even a ruined file is within tolerance. A trained model then
+    # gets no pick, unless it may be right in other words than the answer's.
     trained = any(row.run.result.train is None or row.run.result.train.steps for row in files)
-    too_low = metric.is_share and metric.sign < 0 and best <= cfg.share_tolerance(0)
-    if too_low and references[0].eval_loss is not None and not (trained and metric == ACCURACY):
+    too_low = metric.is_share and metric.sign < 0 and best <= _NEXT_TO_NOTHING
+    may_reword = name in ("exact_match", "chrf")
+    if (
+        too_low
+        and references[0].eval_loss is not None
+        and cfg.against != "full"
+        and (may_reword or not trained)
+    ):
         return LOSS, f"no file's {metric.title} is above {metric.show(best)}"
     return metric, None
 
@@ -185,15 +200,16 @@ def _decide(ranking: Ranking) -> None:
     if not files:
         return
     one_tokenizer = len({tuple(row.examples[key].tokens for key in ids) for row in files}) == 1
+    flaws = [_flaw(ranking, row, budget) for row in files]
     candidates = [
-        Candidate(
+        Entrant(
             row.run.model,
             row.scores.bytes,
             metric.costs(row.examples, ids),
             loss=ranking.merit(row)[1] if one_tokenizer else 0.0,
-            eligible=_has_learned(ranking, row) and row.scores.bytes <= budget,
+            eligible=flaw is None,
         )
-        for row in files
+        for row, flaw in zip(files, flaws, strict=True)
     ]
     weights = metric.weights(files[0].examples, ids)
     ranking.examples = len(weights)
@@ -202,17 +218,39 @@ def _decide(ranking: Ranking) -> None:
     ranking.best = files[contest.best]
     ranking.untrained = _start_of(ranking.best, metric)
     for index, row in enumerate(files):
-        row.verdict = _verdict(contest, index) if row.scores.bytes <= budget else TOO_BIG
+        row.verdict = flaws[index] or _verdict(contest, index)
         row.gap, row.gap_interval = contest.gap(index), contest.interval(index)
     if not any(candidate.eligible for candidate in candidates):
         return
     chosen, ranking.decided = contest.pick()
-    pick = ranking.pick = files[chosen]
-    pick.verdict = PICK if ranking.decided else SAFEST
-    ranking.untrained = _start_of(pick, metric)
+    pick = files[chosen]
     ranking.open_files = [files[file] for file in contest.open_files()]
-    ranking.gain_shown = _gain_is_shown(ranking, pick, ids)
     ranking.test = _confirm(ranking, pick)
+    if ranking.test and ranking.test.outcome == CONTRADICTED:
+        safe = (ranking.reference_of(ranking.best), ranking.best, ranking.reference_of(pick))
+        sound = [row for row, flaw in zip(files, flaws, strict=True) if flaw is None]
+        if (safest := next((row for row in safe if row in sound), pick)) is not pick:
+            pick.verdict, ranking.gave_way, ranking.open_files = (
+                CONTRADICTED,
+                (pick, ranking.test),
+                [],
+            )
+            pick, ranking.decided, ranking.test = safest, False, _confirm(ranking, safest)
+    ranking.pick, pick.verdict = pick, PICK if ranking.decided else SAFEST
+    ranking.untrained = _start_of(pick, metric)
+    ranking.gain_shown = _gain_is_shown(ranking, pick, ids)
+
+
+def _flaw(ranking: Ranking, row: Row, budget: float) -> str | None:
+    """The verdict of a file that cannot ship, however it compares with the others."""
+    if row.scores.bytes > budget:
+        return TOO_BIG
+    if not _has_learned(ranking, row):
+        return NO_GAIN
+    bar = ranking.constant(row)
+    return (
+        NO_SKILL if bar is not None and not ranking.metric.beats(ranking.value(row), bar) else None
+    )
 
 
 def _is_scored(row: Row, metric: Criterion, ids: Sequence[str]) -> bool:
@@ -253,8 +291,6 @@ def _has_learned(ranking: Ranking, row: Row) -> bool:
 
 
 def _verdict(contest: Contest, file: int) -> str:
-    if not contest.files[file].eligible:
-        return NO_GAIN
     if contest.shown(file):
         return WITHIN
     return WORSE if contest.ruled_out(file) else OPEN
@@ -264,7 +300,7 @@ def _gain_is_shown(ranking: Ranking, pick: Row, ids: Sequence[str]) -> bool | No
     metric, untrained = ranking.metric, ranking.untrained
     if untrained is None or not _is_scored(untrained, metric, ids):
         return None
-    pair = [Candidate("", 0, metric.costs(row.examples, ids)) for row in (pick, untrained)]
+    pair = [Entrant("", 0, metric.costs(row.examples, ids)) for row in (pick, untrained)]
     return metric.contest(pair, metric.weights(pick.examples, ids), tolerance=0.0).shown(0)
 
 
@@ -280,12 +316,12 @@ def _confirm(ranking: Ranking, pick: Row) -> Confirmation | None:
         for row in dict.fromkeys([ranking.best, ranking.reference_of(pick)])
         if row is not None and row is not pick and row.verdict != TOO_BIG
         if ids and metric.counted(row.test_examples) == ids
-        if row.run.config.get("data.test_path") == pick.run.config.get("data.test_path")
+        if _test_rows(row.run) == _test_rows(pick.run)
     ]
     # One file is on trial, and it was chosen beforehand, so each pair is judged at the full 5%.
     pairs = [
         metric.contest(
-            [Candidate("", 0, metric.costs(row.test_examples, ids)) for row in (pick, rival)],
+            [Entrant("", 0, metric.costs(row.test_examples, ids)) for row in (pick, rival)],
             weights,
             ranking.tolerance,
         )
@@ -295,6 +331,10 @@ def _confirm(ranking: Ranking, pick: Row) -> Confirmation | None:
     if not pairs:
         return Confirmation(score, len(weights), [], None)
     if any(pair.ruled_out(0) for pair in pairs):
-        return Confirmation(score, len(weights), rivals, "contradicted")
+        return Confirmation(score, len(weights), rivals, CONTRADICTED)
     shown = all(pair.shown(0) for pair in pairs)
     return Confirmation(score, len(weights), rivals, "confirmed" if shown else "inconclusive")
+
+
+def _test_rows(run: Run) -> object:
+    return run.result.test_data or run.config.get("data.test_path")

@@ -4,4 +4,3 @@ optimizer:
   lr: 2.0e-4
 trainer:
   global_batch_size: 16
-  epochs: 1

@@ -1,5 +1,5 @@
 # @package _global_
-# Search the learning rate for the best pick.metric of the last file in gguf_eval.quant.
+# Search the learning rate for the best pick.metric: the pick's, or that of the one level asked for.
 defaults:
   - override /hydra/sweeper: optuna
 hydra:

@@ -2,21 +2,24 @@
 
 import pandas as pd
 import pytest
+import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import cogexp
-from cogexp.core.results import read_examples
+from cogexp.core.results import read_examples, read_result
 from cogexp.making.prune.shapes import shape_of
+from tests.core.loggers.offline import read_runs
 from tests.launch.conftest import Launcher
 from tests.launch.test_tasks import LABELS, ROWS
 from tests.making.export.servers import serving_ollama
 
 JOB = (
     *("data.path=notes.csv", "trainer.max_steps=40", "trainer.global_batch_size=8"),
-    *("optimizer.lr=1e-3", "gguf_eval.max_examples=null", "gguf_eval.tuning_tokens=512"),
+    *("optimizer.lr=1e-3", "gguf_eval.max_examples=null"),
     "shrink.effort=0.02",
 )
-SEARCH = "+experiment=smallest", *JOB, "gguf_eval.quant=Q4_0"
+SEARCH = "+experiment=smallest", *JOB, "gguf_eval.quant=Q4_0", "gguf_eval.tuning_tokens=512"
+WORDS = "red", "blue", "green", "black", "white", "gold", "grey"
 PROMPTS = [{"note": row["note"]} for row in ROWS[::40]]
 
 
@@ -98,11 +101,66 @@ def test_where_no_shape_holds_the_vocabulary_alone_is_trimmed(launcher):
     assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
 
 
-def test_a_budget_that_cuts_the_training_says_so(launcher):
+def test_a_budget_says_what_it_cuts_and_no_more(launcher):
     keys = "shrink.effort=1e6", "shrink.minutes=1e-6", "gguf_eval.method=plain"
-    assert "each smaller one 0% of its training" in " ".join(
-        launcher(*SEARCH, *keys).output.split()
+    named = launcher(*SEARCH, *keys).result
+    (warning,) = named["warnings"]
+    assert "each smaller model gets 0% of its training" in warning and "full model" not in warning
+    assert named["train"]["steps"] == 40
+    cut = launcher(*SEARCH, *keys, "trainer.max_steps=null", code=1).result
+    # 77 rows make 10 steps an epoch.
+    assert "the full model gets 1 of 100 steps" in cut["warnings"][0] and cut["train"]["steps"] == 1
+
+
+def test_a_search_whose_full_model_cannot_do_the_task_has_no_pick(launcher):
+    shrunk = launcher.made("shrink")
+    run = launcher(*SEARCH, "trainer.max_steps=1", code=1)
+    assert (run.result["pick"], launcher.made("shrink")) == (None, shrunk)
+    assert "No file does the task: the best, F16, has a label accuracy of 0.0%" in run.output
+    assert "confirms" not in run.output + (run.folder / "report.html").read_text()
+
+
+def test_with_few_rows_the_pick_has_learnt_those_that_were_held_back(launcher):
+    """Each code names a label of its own, which only its own row can teach."""
+    codes = [{"note": f"{a} {b} code", "y": LABELS[(i + j * j) % 3]}
+             for i, a in enumerate(WORDS) for j, b in enumerate(WORDS)]  # fmt: skip
+    pd.DataFrame(ROWS + codes).to_csv(launcher.root / "codes.csv", index=False)
+    keys = "data.path=codes.csv", "trainer.max_steps=400", "shrink.minutes=1e-6"
+    run = launcher(*SEARCH, *keys)
+    pick = run.result["pick"]
+    assert pick["of_twin"] and pick["scores"]["label_accuracy"]["value"] < 0.95
+    asked = [{"note": row["note"]} for row in codes]
+    assert cogexp.predict(run.folder, asked) == [row["y"] for row in codes]
+
+
+def test_all_that_shows_the_pick_gives_its_figure_on_the_test_rows(launcher):
+    wrong = [row | {"y": "move"} for row in ROWS[:3]]  # so that 12 of 15 are right
+    rows = [row | {"note": row["note"] + "0 "} for row in (*wrong, *ROWS[5::10])]
+    pd.DataFrame(rows).to_csv(launcher.root / "test.csv", index=False)
+    keys = "data.test_path=test.csv", "gguf_eval.quant=[Q8_0,Q4_0]", "logger=wandb"
+    optuna = "+sweeper=optuna", "hydra.sweeper.n_trials=1"
+    sweep = launcher(*SEARCH, *keys, *optuna, "gguf_eval.training_tokens=500")
+    folder = sweep.folder / "0"
+    result = read_result(folder)
+    pick, last = result.pick, result.quants[-1]
+    assert (pick.split, pick.of_twin, pick.scores["label_accuracy"].value) == ("test", False, 0.8)
+    # The last phase made it, and on the validation rows it has another figure.
+    assert (last.path, last.method, last.scores["label_accuracy"].value) == (
+        pick.path,
+        "trained",
+        1,
     )
+    assert "label accuracy 80.0% on the test rows" in " ".join(sweep.output.split())
+    assert "<b>80.0%</b>label accuracy on the test rows" in (folder / "report.html").read_text()
+    assert "label accuracy of 80.0%" in (folder / "README.md").read_text()
+    (logged,) = read_runs(folder)
+    assert logged.summary["pick/label_accuracy"] == logged.summary["gguf/label_accuracy"] == 0.8
+    found = yaml.safe_load((sweep.folder / "optimization_results.yaml").read_text())
+    assert found["best_value"] == pytest.approx(0.2)
+    kept = {f"gguf/{path.name}" for path in folder.glob("gguf/*.gguf")}
+    assert {"gguf/F16.gguf", pick.path} <= kept == {x.path for x in result.quants} - {""}
+    assert all(x.shape in (None, last.shape) for x in result.quants if x.path)
+    assert any(not x.path for x in result.quants)
 
 
 def test_a_search_needs_a_metric_of_replies(launcher):

@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file
 
 from cogexp.cli import main
-from cogexp.core.results import read_examples, read_metrics, read_result
+from cogexp.core.results import Score, read_examples, read_metrics, read_result
 from tests.launch.conftest import Launcher
 from tests.releases.surface import surface
 
@@ -68,3 +68,22 @@ def test_its_command_goes_on_from_its_checkpoint_to_the_same_model(release):
     torch.testing.assert_close(now, then, atol=1e-4, rtol=0)
     scores = [[quant.eval_loss for quant in read_result(at).quants] for at in (again.folder, run)]
     assert scores[0] == pytest.approx(scores[1], rel=1e-3)
+
+
+def test_the_tool_fields_of_the_first_release_open_as_scores(tmp_path):
+    run = shutil.copytree(RELEASES[0] / "run", tmp_path / "run")
+    stored = json.loads((run / "result.json").read_text())
+    step = {"share": 0.9, "interval": [0.6, 1.0], "count": 10}
+    stored["untrained"] |= {"tool_accuracy": 0.0, "tool_accuracy_interval": [0.0, 0.2]}
+    stored["quants"][0] |= {"tool_accuracy": 0.75, "tool_accuracy_interval": [0.5, 0.9]}
+    stored["quants"][0] |= {"tool_cases": 12, "valid_json": 0.9, "tool_steps": {"valid_json": step}}
+    (run / "result.json").write_text(json.dumps(stored))
+    line = lines(run / "examples.jsonl")[0] | {"correct": False, "correct_lenient": True}
+    (run / "examples.jsonl").write_text(json.dumps(line) + "\n")
+    result = read_result(run)
+    assert result.quants[0].scores == {
+        "tool_accuracy": Score(0.75, 0.5, 0.9, 12),
+        "valid_json": Score(0.9, 0.6, 1.0, 10),
+    }
+    assert result.untrained.scores["tool_accuracy"].high == 0.2
+    assert read_examples(run)[0].scores == {"tool_accuracy": 0, "tool_accuracy_lenient": 1}

@@ -17,6 +17,7 @@ from cogexp.core.results import (
     write_examples,
     write_result,
 )
+from cogexp.evaluate.estimates import score_of
 
 MEGABYTES = {"F16": 271, "Q8_0": 145, "Q4_K_M": 105, "Q4_0": 92, "Q2_K": 88}
 
@@ -61,6 +62,8 @@ def write_run(
     replies=None,
     tokens=20,
     ids=None,
+    constant=None,
+    test_data=None,
 ):
     """`levels` maps each level, F16 first, to its examples' verdicts or to their losses."""
     overrides = overrides or {}
@@ -70,7 +73,9 @@ def write_run(
     train = TrainResult(60, 960, 20_000, 95.0, parameters=134_515_008, key=key)
     train.eval_loss_before, train.eval_loss = 2.0, 0.1
     result = RunResult("failed" if error else "ok", error, train, data, reference="F16")
-    lines = []
+    result.test_data, lines = test_data, []
+    if constant:
+        result.task.baseline = {"tool_accuracy": score_of(constant)}
 
     def score(level, outcomes, split="eval"):
         method = None if level in ("F16", UNTRAINED) else overrides.get("gguf_eval.method", "plain")
@@ -82,9 +87,11 @@ def write_run(
             example.loss = (losses or {}).get(level, example.loss)
             example.reply = (replies or {}).get((level, example.id), example.reply)
         lines.extend(made)
-        accuracy = None if made[0].correct is None else np.mean([e.correct for e in made])
+        verdicts = [x.scores["tool_accuracy"] for x in made if x.scores]
         loss = float(np.mean([example.loss for example in made]))
-        return method, Quality(eval_loss=loss, tool_accuracy=accuracy)
+        return method, Quality(
+            eval_loss=loss, scores={"tool_accuracy": score_of(verdicts)} if verdicts else {}
+        )
 
     if untrained is not None:
         result.untrained = score(UNTRAINED, untrained)[1]
@@ -134,6 +141,7 @@ def _example(level, method, split, id, outcome, tokens):
         example.expected = call.format(id)
         example.reply = example.expected if outcome else call.format(999)
         example.correct, example.reason = outcome, None if outcome else "target_id differs"
+        example.scores = {"tool_accuracy": float(outcome)}
         example.loss = 0.01 if outcome else 0.5
     return example
 
@@ -142,7 +150,7 @@ def _quant(level, method, quality, count):
     size = MEGABYTES[level]
     return QuantResult(
         eval_loss=quality.eval_loss,
-        tool_accuracy=quality.tool_accuracy,
+        scores=quality.scores,
         level=level,
         method=method,
         path=f"gguf/{level}.gguf",

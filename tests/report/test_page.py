@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from cogexp.core.config.shipping import PickConfig
-from cogexp.core.results import json_line, read_result, write_result
+from cogexp.core.results import FieldScore, Score, json_line, read_result, write_result
 from cogexp.core.runs import load_runs
 from cogexp.report.charts import all_charts
 from cogexp.report.comparison import compare
@@ -94,18 +94,34 @@ def test_settings_stay_text_in_charts_and_tables(tmp_path, visit):
     assert {f"subset={names[0]}", "subset=$\\frac{$ 模型\\x07"} <= set(labels)
 
 
+def report(folder):
+    return write_run_report(compare(load_runs([folder]), PickConfig()))
+
+
 def test_one_runs_report_shows_the_doctors_findings_and_no_password(tmp_path, visit):
     levels = {"F16": [1.0] * 128, "Q8_0": [1.0] * 128, "Q2_K": [14.0] * 128}
     write_run(tmp_path, levels, defaults={"logger.tracking_uri": "http://me:secret@localhost"})
     result = read_result(tmp_path)
     result.quants[2].findings = [{"cause": "too_coarse", "evidence": SCRIPT, "remedy": "Use Q8_0."}]
+    result.warnings = [f"3 rows were left out: {SCRIPT}"]
     write_result(tmp_path, result)
-    assert "File to ship" in write_run_report(tmp_path, PickConfig())
+    assert "File to ship" in report(tmp_path)
     page = visit(tmp_path)
+    assert page.locator("#warnings li").all_inner_texts() == result.warnings
     assert "too_coarse" in page.inner_text("#results")
     assert SCRIPT in page.inner_text(".finding")
     assert "Off the scale: Q2_K at 14.000" in page.inner_text("body")
     assert "secret" not in page.content()
+
+
+def test_a_field_is_shown_with_the_recall_of_each_value(tmp_path, visit):
+    result = read_result(write_run(tmp_path, {"F16": calls(13)}))
+    recall = {"true": Score(0, 0, 0.2, 13)}
+    result.quants[0].fields = {"urgent": FieldScore(Score(0.8, 0.7, 0.9, 65), recall)}
+    write_result(tmp_path, result)
+    report(tmp_path)
+    cells = visit(tmp_path).locator("#fields td").all_inner_texts()
+    assert cells == ["urgent", "", "65", "80.0%", "", "true", "13", "0.0%"]
 
 
 def test_the_picks_replies_stand_beside_the_expected_ones(sweep, tmp_path, visit):
@@ -114,21 +130,21 @@ def test_the_picks_replies_stand_beside_the_expected_ones(sweep, tmp_path, visit
     assert wrong.locator("tbody tr").count() == 4  # 96.9% of 128 are right
 
     write_run(tmp_path, {"F16": [1.0] * 2}, replies={("F16", "0"): SCRIPT, ("F16", "1"): ""})
-    text = write_run_report(tmp_path, PickConfig(), "a hint")
-    assert "sample replies" in text and text.endswith("a hint")
+    text = report(tmp_path)
+    assert "sample replies" in text
     cells = visit(tmp_path).locator(".samples td:last-child")
     assert cells.all_inner_texts() == [SCRIPT, "empty"]
 
 
-def test_a_model_that_says_nothing_is_named_and_gets_no_hint(tmp_path):
+def test_a_model_that_says_nothing_is_named(tmp_path):
     silence = {("F16", "0"): "", ("F16", "1"): "\n"}
     write_run(tmp_path, {"F16": [3.0] * 2}, untrained=[2.0] * 2, replies=silence)
-    text = write_run_report(tmp_path, PickConfig(), "a hint")
-    assert "Every reply of F16 is empty" in text and "a hint" not in text
+    text = report(tmp_path)
+    assert "Every reply of F16 is empty" in text
 
 
 def test_a_run_that_failed_before_training_has_a_report(tmp_path, visit):
-    write_run_report(write_failed(tmp_path, {}, "data.jsonl does not exist."), PickConfig())
+    report(write_failed(tmp_path, {}, "data.jsonl does not exist."))
     assert "data.jsonl does not exist." in visit(tmp_path).inner_text(".pick")
 
 
@@ -141,7 +157,10 @@ def test_the_csv_has_exact_figures(sweep):
     rows = read_csv(sweep / "results.csv")
     [pick] = [row for row in rows if row["verdict"] == "pick"]
     assert len(rows) == 17
-    assert (float(pick["optimizer.lr"]), float(pick["tool_accuracy"])) == (1e-4, 124 / 128)
+    assert (float(pick["optimizer.lr"]), float(pick["scores.tool_accuracy.value"])) == (
+        1e-4,
+        124 / 128,
+    )
     assert rows[-1]["error"] == SCRIPT
 
 

@@ -4,10 +4,19 @@ import numpy as np
 import pytest
 
 from cogexp.core.config.shipping import PickConfig
-from cogexp.core.results import Score, read_examples, read_result, write_examples, write_result
+from cogexp.core.results import (
+    FieldScore,
+    Quality,
+    Score,
+    read_examples,
+    read_result,
+    write_examples,
+    write_result,
+)
 from cogexp.core.runs import load_runs
 from cogexp.report.charts.pareto import pareto_front
 from cogexp.report.comparison import as_json, compare
+from cogexp.select.contest import AgainstFull, Entrant
 from tests.report.made_up import (
     calls,
     usual_scores,
@@ -201,9 +210,9 @@ def test_a_model_with_no_right_call_to_lose_is_ranked_by_loss(tmp_path):
     result, examples = read_result(tmp_path), read_examples(tmp_path)
     result.train.steps = 0
     for quant in result.quants:
-        quant.tool_accuracy = 0.0
+        quant.scores = {"tool_accuracy": Score(0, 0, 0, 128)}
     for example in examples:
-        example.correct = False
+        example.scores = {"tool_accuracy": 0.0}
     write_result(tmp_path, result)
     write_examples(tmp_path, examples)
     assert picked(tmp_path)["file"]["level"] == "Q8_0"
@@ -229,16 +238,64 @@ def test_a_chrf_that_fell_while_the_loss_did_is_not_called_a_gain(tmp_path):
     assert "gain" not in said
 
 
-@pytest.mark.parametrize(
-    ("wrong", "count", "outcome"),
-    [(0, 128, "confirmed"), (0, 10, "inconclusive"), (60, 128, "contradicted")],
-)
-def test_the_test_data_judges_the_winner_and_never_chooses_it(tmp_path, wrong, count, outcome):
+@pytest.mark.parametrize(("count", "outcome"), [(128, "confirmed"), (10, "inconclusive")])
+def test_the_test_data_judges_the_winner_and_never_chooses_a_smaller_file(tmp_path, count, outcome):
+    levels = {"F16": calls(3), "Q4_0": calls(3), "Q2_K": calls(60)}
+    pick = picked(write_run(tmp_path, levels, test=dict.fromkeys(levels, calls(0, count))))
+    assert (pick["file"]["level"], pick["split"]) == ("Q4_0", "test")
+    assert pick["test"] == {"score": 1, "examples": count, "outcome": outcome}
+    assert pick["scores"]["tool_accuracy"]["value"] == 1
+    assert pick["headline"].endswith("100.0% on the test rows")
+
+
+@pytest.mark.parametrize("against", ["best", "full"])
+def test_a_pick_that_the_test_rows_contradict_gives_way_to_the_safe_file(tmp_path, against):
     levels = {"F16": calls(0), "Q4_0": calls(0), "Q2_K": calls(60)}
-    test = {"F16": calls(0, count), "Q4_0": calls(wrong, count), "Q2_K": calls(0, count)}
-    pick = picked(write_run(tmp_path, levels, test=test))
-    assert pick["file"]["level"] == "Q4_0"
-    assert pick["test"] == {"score": 1 - wrong / count, "examples": count, "outcome": outcome}
+    test = {"F16": calls(8), "Q4_0": calls(64), "Q2_K": calls(0)}
+    pick = picked(write_run(tmp_path, levels, test=test), against=against)
+    assert (pick["status"], pick["file"]["level"]) == ("undecided", "F16")
+    assert pick["scores"]["tool_accuracy"]["value"] == 120 / 128
+    assert "chose Q4_0" in pick["reason"] and "50.0%" in pick["reason"]
+
+
+@pytest.mark.parametrize("against", ["best", "full"])
+@pytest.mark.parametrize(("wrong", "constant"), [(128, None), (120, None), (70, 70), (80, 70)])
+def test_a_file_that_cannot_do_the_task_is_no_pick(tmp_path, against, wrong, constant):
+    levels = dict.fromkeys(["F16", "Q4_0"], calls(wrong))
+    write_run(tmp_path, levels, test=levels, constant=constant and calls(constant))
+    pick = picked(tmp_path, against=against)
+    assert (pick["status"], pick["file"], pick["test"]) == ("none", None, None)
+    assert f"has a tool accuracy of {1 - wrong / 128:.1%}" in pick["reason"]
+
+
+def test_a_small_file_within_the_tolerance_must_still_beat_the_constant(tmp_path):
+    write_run(tmp_path, {"F16": calls(9, 1000), "Q4_0": calls(12, 1000)}, constant=calls(12, 1000))
+    assert [row.verdict for row in compared(tmp_path).rows] == ["pick", "no better than a constant"]
+
+
+def test_a_student_far_below_its_teacher_is_told_so(tmp_path):
+    result = read_result(write_run(tmp_path, {"F16": calls(20, 100)}))
+    result.teacher = Quality(scores={"tool_accuracy": Score(0.93, 0.9, 0.95, 100)})
+    write_result(tmp_path, result)
+    assert "has 93.0% on the validation rows. F16 falls 13 points short" in notes(picked(tmp_path))
+
+
+def test_a_value_that_is_never_caught_is_named(tmp_path):
+    result = read_result(write_run(tmp_path, {"F16": calls(13)}))
+    recall = {"false": Score(1, 0.9, 1, 64), "true": Score(0, 0, 0.23, 13)}
+    result.quants[0].fields = {"urgent": FieldScore(Score(0.83, 0.7, 0.9, 77), recall)}
+    write_result(tmp_path, result)
+    assert picked(tmp_path)["notes"] == ["Of the 13 rows where urgent is true, F16 gets 0 right."]
+
+
+def test_runs_that_share_a_test_file_are_ranked_together_on_it(tmp_path):
+    for name, wrong, on_test in [("a", 0, 40), ("b", 30, 2)]:
+        levels, test = {"F16": calls(wrong)}, {"F16": calls(on_test)}
+        write_run(tmp_path / name, levels, {"data.path": name}, test=test, data=name, test_data="t")
+    write_run(tmp_path / "c", {"F16": calls(20)}, {"data.path": "c"}, data="t")
+    pick = picked(tmp_path)
+    assert (pick["file"]["settings"], pick["split"]) == ({"data.path": "b"}, "eval")
+    assert pick["scores"]["tool_accuracy"]["value"] == 126 / 128
 
 
 @pytest.mark.parametrize(("best", "words"), [(3e-5, "lowest"), (3e-4, "optimizer.lr=9e-4")])
@@ -279,3 +336,37 @@ def test_accuracy_is_ranked_across_tokenizers_and_kl_plays_no_part(tmp_path):
         result.quants[1].kld = kld
         write_result(tmp_path / name, result)
     assert picked(tmp_path)["file"]["settings"] == {"model.name": "b"}
+
+
+@pytest.mark.parametrize(
+    ("wrong", "named"),
+    [((30, 19), "Q2_K, 88.0 MB, came near: 1.9 points"), ((30, 35), "Q4_0"), ((50, 45), None)],
+)
+def test_a_much_smaller_file_that_came_near_is_named(wrong, named, tmp_path):
+    levels = {"F16": 0, "Q8_0": 25, "Q4_0": wrong[0], "Q2_K": wrong[1]}  # Q8_0 saves too little
+    write_run(tmp_path, {x: calls(count, 1000) for x, count in levels.items()})
+    pick = picked(tmp_path, accuracy_tolerance=0.02, against="full")
+    near = [note for note in pick["notes"] if "came near" in note]
+    assert pick["file"]["level"] == "F16" and len(near) == bool(named)
+    assert all(x.startswith(named) and "pick.accuracy_tolerance=" in x for x in near)
+    for note in near:
+        advised = float(note.partition("tolerance=")[2].partition(",")[0])
+        assert picked(tmp_path, accuracy_tolerance=advised, against="full")["file"]["bytes"] < 1e8
+
+
+@pytest.mark.parametrize(
+    ("wrong_by_size", "picked"),
+    [
+        ({90: 10, 5: 17, 2: 19}, 5),  # 1.7 points, and a standard error of 0.41
+        ({90: 10, 5: 19, 2: 17}, 2),
+        ({90: 10, 5: 21, 2: 30}, 90),
+        ({40: 10, 5: 17}, 40),
+        ({90: 10, 5: 10, 2: 17}, 5),
+    ],
+)
+def test_the_best_of_the_far_smaller_files_needs_no_margin(wrong_by_size, picked):
+    files = [
+        Entrant("", size, (np.arange(1000) < wrong).astype(float))
+        for size, wrong in ({270: 0} | wrong_by_size).items()
+    ]
+    assert files[AgainstFull(files, np.ones(1000), 0.02, 1.0).pick()[0]].bytes == picked

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from cogexp.select.contest import Contest
-from scripts.simulate_pick import LIMITS, SCENARIOS, simulate
+from scripts.simulate_pick import LIMITS, SCENARIOS, SEARCHES, simulate
 
 TRIALS = 120
 # With a true rate of 5%, a share above this comes up once in a thousand runs.
@@ -23,6 +23,11 @@ def test_bad_files_are_seldom_shipped(count):
 def test_good_small_files_are_shipped_once_there_is_evidence(scenario):
     assert simulate(scenario, 10, 30)["smaller"] == 0
     assert simulate(scenario, 100, 30)["smaller"] >= 0.9
+
+
+def test_a_search_seldom_ships_a_file_that_is_twice_the_tolerance_behind():
+    shares = simulate(SEARCHES[1], 1000, TRIALS)
+    assert shares["bad"] <= MOST and shares["smaller"] >= 0.9
 
 
 def test_a_wrong_model_chosen_on_thin_data_is_never_called_decided():

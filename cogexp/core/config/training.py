@@ -137,7 +137,7 @@ class TrainerConfig(Section):
     prefix: ClassVar[str] = "trainer."
 
     global_batch_size: int = number(16, at_least=1)
-    epochs: float = number(1.0, above=0)
+    epochs: float | None = number(None, above=0)  # None: one, or more for small data
     max_steps: int | None = number(None, at_least=0)  # takes the place of epochs
     max_grad_norm: float = number(1.0, at_least=0)  # 0 never clips
     eval_examples: int = number(128, at_least=0)

@@ -35,6 +35,12 @@ class Shape:
         return 3 * self.layers * self.hidden * (self.hidden + self.mlp)
 
 
+@dataclass(frozen=True)
+class Cut:
+    shape: Shape
+    effort: float  # of the training after it
+
+
 def prunable_family(config: Any) -> Family:
     if config is None or (family := family_of(config)) is None:
         kind = getattr(config, "model_type", "own")

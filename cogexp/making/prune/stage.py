@@ -18,7 +18,7 @@ from cogexp.making.export.vocabulary import tokenizer_spec
 from cogexp.making.prune import augment
 from cogexp.making.prune.pruning import layers_to_keep, pruned, second_moments
 from cogexp.making.prune.rows import RecoveryRows
-from cogexp.making.prune.shapes import Shape, asked_for, prunable_family, shape_of
+from cogexp.making.prune.shapes import Cut, Shape, asked_for, prunable_family, shape_of, steps_to
 from cogexp.making.prune.vocabulary import retokenized, trimmed, used_in
 from cogexp.models.compute.device import choose_hardware
 from cogexp.models.compute.heap import release_memory
@@ -26,7 +26,7 @@ from cogexp.models.compute.packing import pack
 from cogexp.models.logits import Witness
 from cogexp.models.parts import count_parameters, ids_in, keep_tokens
 from cogexp.models.save import save_model
-from cogexp.models.tokenizer import tokenizer_key
+from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import processes
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
@@ -88,8 +88,26 @@ class Shrinker:
         wanted = round(self._extra_tokens / self._cost)
         self._rows = RecoveryRows(self.inputs, self.data.train, self.tokenizer, wanted)
         self._taught: Sequence[Example] | None = None
+        self._made: dict[tuple[SavedModel, Cut], SavedModel] = {}
 
-    def step(self, full: SavedModel, parent: SavedModel, shape: Shape, effort: float) -> SavedModel:
+    @property
+    def cuts_asked_for(self) -> list[Cut]:
+        effort = self.inputs.cfg.shrink.effort
+        shapes = steps_to(self.target, self.config) if effort else [self.target]
+        return [Cut(shape, effort) for shape in shapes]
+
+    def shrunk(self, full: SavedModel, cuts: Sequence[Cut]) -> SavedModel:
+        """Each cut is made from the model that the one before it gave."""
+        model = full
+        for cut in cuts:
+            if (model, cut) not in self._made:
+                self._made[model, cut] = self._step(full, model, cut.shape, cut.effort)
+            model = self._made[model, cut]
+        return model
+
+    def _step(
+        self, full: SavedModel, parent: SavedModel, shape: Shape, effort: float
+    ) -> SavedModel:
         """`parent` is the full model or an earlier step's, whose shape this one may keep."""
         store, trainer = self.inputs.store, self.inputs.cfg.trainer
         is_trained = effort > 0 and (shape != self.full_shape)

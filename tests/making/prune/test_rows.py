@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cogexp.core.store import Store
-from cogexp.flows.standard import read_inputs
+from cogexp.flows.bench import read_inputs
 from cogexp.making.prune.rows import RecoveryRows
 from cogexp.training.losses import divergence
 from tests.core.config.test_experiment import load

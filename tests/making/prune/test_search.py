@@ -1,41 +1,36 @@
-"""Where the walk goes and what it says, given how many of 1,000 rows each file gets wrong."""
+"""Where a search goes, given how many of 1,000 rows each file gets wrong."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 from transformers import LlamaConfig
 
-from cogexp.core.config.shipping import PickConfig, ShrinkConfig
-from cogexp.core.runs import load_run
-from cogexp.flows.search import Search, _Tried
-from cogexp.report.advice import advise
-from cogexp.select.contest import AgainstFull, Candidate
-from cogexp.select.rows import build_rows
-from cogexp.select.verdicts import rank, standing
-from tests.report.made_up import calls, write_run
+from cogexp.core.config.shipping import QuantizingConfig, ShrinkConfig
+from cogexp.making.prune.shapes import ladder, shape_of
+from cogexp.making.prune.strategy import Pruning, Trial, Tried
 
 SMOLLM2 = LlamaConfig(
     hidden_size=576, intermediate_size=1536, num_hidden_layers=30, num_attention_heads=9
 )
 
 
-def walk(wrong, folder):
+def search(wrong, levels=("Q4_0",), minutes=None, vocabulary=False, block=256):
+    """All that is tried after the full model. Each takes a minute, and holds under 20 wrong."""
+    shrink = ShrinkConfig(search=True, minutes=minutes, vocabulary=vocabulary)
+    gguf = QuantizingConfig(quant=list(levels), method="tuned")
+    strategy = Pruning(shape_of(SMOLLM2), list(ladder(SMOLLM2)), shrink, gguf)
+    history, counts = [Tried(Trial(), 0, True, True, 1)], iter(wrong)
+    while trial := strategy.next(history):
+        count = next(counts) if trial.cuts else 0
+        history.append(Tried(trial, count / 1000, count < 20, count <= 40, 1, block))
+    assert next(counts, None) is None
+    return history[1:]
+
+
+def walk(wrong):
     """The effort that each shape was tried with, by name, and the shape that holds."""
-    efforts = {}
-
-    class Scripted(Search):
-        def _try(self, parent, shape, name, effort):
-            levels = {"F16": calls(0, 1000), "Q4_0": calls(wrong[len(efforts)], 1000)}
-            run, efforts[name] = load_run(write_run(folder / name, levels)), effort
-            quant = run.result.quants[1]
-            return _Tried(None, None, None, quant, shape, standing(run, quant, cfg.pick))
-
-    cfg = SimpleNamespace(
-        shrink=ShrinkConfig(), pick=PickConfig(accuracy_tolerance=0.02, against="full")
-    )
-    found = Scripted(SimpleNamespace(config=SMOLLM2), SimpleNamespace(cfg=cfg), None, 0)._walk()
-    return efforts, found and str(found.shape)
+    shrunk = [tried for tried in search(wrong) if tried.trial.cuts]
+    holding = [str(tried.trial.cuts[-1].shape) for tried in shrunk if tried.holds]
+    efforts = {tried.trial.shape: tried.trial.cuts[-1].effort for tried in shrunk}
+    return efforts, holding[-1] if holding else None
 
 
 @pytest.mark.parametrize(
@@ -60,8 +55,8 @@ def walk(wrong, folder):
         ),
     ],
 )
-def test_the_walk_goes_on_while_the_misses_are_near_or_improve(wrong, tried, holding, tmp_path):
-    efforts, found = walk(wrong, tmp_path)
+def test_the_walk_goes_on_while_the_misses_are_near_or_improve(wrong, tried, holding):
+    efforts, found = walk(wrong)
     assert (list(efforts), found) == (tried, holding)
 
 
@@ -69,46 +64,38 @@ def test_the_walk_goes_on_while_the_misses_are_near_or_improve(wrong, tried, hol
     ("retries", "holding"),
     [((0,), "6x256x512"), ((30, 0), "6x384x512"), ((30, 30, 0), "6x576x768"), ((30,) * 3, None)],
 )
-def test_after_a_near_miss_larger_shapes_get_as_many_rows(retries, holding, tmp_path):
-    efforts, found = walk((90, 80, 70, 30, 90, *retries), tmp_path)
+def test_after_a_near_miss_larger_shapes_get_as_many_rows(retries, holding):
+    efforts, found = walk((90, 80, 70, 30, 90, *retries))
     # Layers × width × (width + MLP), against those of 6x256x512.
     longer = {"6x256x512-longer": 1, "6x384x512-longer": 1.75, "6x576x768-longer": 3.9375}
     assert list(efforts.items())[5:] == list(longer.items())[: len(retries)]
     assert found == holding
 
 
-def test_a_miss_that_is_far_behind_is_the_only_one_trained_longer(tmp_path):
-    efforts, found = walk((90, 80, 70, 90, 70), tmp_path)
+def test_a_miss_that_is_far_behind_is_the_only_one_trained_longer():
+    efforts, found = walk((90, 80, 70, 90, 70))
     assert (list(efforts)[4:], found) == (["6x384x512-longer"], None)
 
 
-@pytest.mark.parametrize(
-    ("wrong", "named"),
-    [((30, 19), "Q2_K, 88.0 MB, came near: 1.9 points"), ((30, 35), "Q4_0"), ((50, 45), None)],
-)
-def test_a_much_smaller_file_that_came_near_is_named(wrong, named, tmp_path):
-    levels = {"F16": 0, "Q8_0": 25, "Q4_0": wrong[0], "Q2_K": wrong[1]}  # Q8_0 saves too little
-    run = load_run(write_run(tmp_path, {x: calls(count, 1000) for x, count in levels.items()}))
-    rows = build_rows([run])
-    advice = advise(rank(rows, PickConfig(accuracy_tolerance=0.02, against="full"))[0], rows)
-    notes = [note for note in advice.notes if "came near" in note]
-    assert advice.headline.startswith("Pick: F16") and len(notes) == bool(named)
-    assert all(x.startswith(named) and x.endswith(f"gguf/{named[:4]}.gguf.") for x in notes)
+def named(history):
+    return [f"{x.trial.shape} {x.trial.level} {x.trial.method}" for x in history]
 
 
 @pytest.mark.parametrize(
-    ("wrong_by_size", "picked"),
-    [
-        ({90: 10, 5: 17, 2: 19}, 5),  # 1.7 points, and a standard error of 0.41
-        ({90: 10, 5: 19, 2: 17}, 2),
-        ({90: 10, 5: 21, 2: 30}, 90),
-        ({40: 10, 5: 17}, 40),
-        ({90: 10, 5: 10, 2: 17}, 5),
-    ],
+    ("wrong", "block", "levels"),
+    [((0, 0), 256, ["Q3_K_S", "Q2_K"]), ((30,), 256, ["Q3_K_S"]), ((), 64, [])],
 )
-def test_the_best_of_the_far_smaller_files_needs_no_margin(wrong_by_size, picked):
-    files = [
-        Candidate("", size, (np.arange(1000) < wrong).astype(float))
-        for size, wrong in ({270: 0} | wrong_by_size).items()
-    ]
-    assert files[AgainstFull(files, np.ones(1000), 0.02, 1.0).pick()[0]].bytes == picked
+def test_the_smallest_that_holds_goes_down_the_levels_that_fit_it(wrong, block, levels):
+    history = search((0, 50, 60, 50, *wrong), ["Q4_0", "Q3_K_S", "Q2_K"], block=block)
+    assert named(history[4:]) == [f"14x576x768 {level} trained" for level in levels]
+
+
+@pytest.mark.parametrize(("wrong", "then"), [(0, []), (50, ["None Q8_0 plain", "None Q4_0 plain"])])
+def test_where_no_shape_holds_the_whole_model_is_tried(wrong, then):
+    history = search((50, 60, 50, wrong), vocabulary=True)
+    assert named(history[3:]) == ["30x576x1536 Q4_0 plain", *then]
+
+
+def test_no_trial_starts_that_would_end_past_the_budget():
+    assert named(search((0, 0), minutes=3.5)) == ["14x576x768 Q4_0 tuned", "6x576x768 Q4_0 tuned"]
+    assert named(search((), minutes=0.5)) == ["None Q8_0 plain", "None Q4_0 plain"]

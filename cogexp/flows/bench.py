@@ -1,0 +1,118 @@
+"""What both flows work with: the inputs, and the means to train, make and score a candidate."""
+
+from dataclasses import replace
+from functools import partial
+
+from cogexp.core import console
+from cogexp.core.config.experiment import Config
+from cogexp.core.errors import ScorerError
+from cogexp.core.metrics import PER_TOKEN
+from cogexp.core.results import ExampleResult, QuantResult, RunResult
+from cogexp.core.store import Store, fingerprint
+from cogexp.data.examples import Data
+from cogexp.data.prepare import Needs, prepare, training_texts
+from cogexp.flows.examiner import Examiner, check_scoring, check_text_length
+from cogexp.flows.planning import planned
+from cogexp.making.candidate import Candidate, Maker
+from cogexp.making.teacher import Teacher
+from cogexp.models.build import origin_of, plan_model
+from cogexp.runtime.chat.keys import tokenizer_key
+from cogexp.training.inputs import Inputs
+
+Scored = tuple[QuantResult, list[ExampleResult]]
+
+
+def read_inputs(cfg: Config, store: Store, validation: bool | None = None) -> Inputs:
+    """`validation` asks for rows to choose by beside the test rows, as a search does."""
+    check_scoring(cfg.gguf_eval)
+    teacher = Teacher(cfg, store) if cfg.objective.name == "distill" else None
+    needs = teacher.needs(None) if teacher else Needs(pairs=cfg.objective.name == "dpo")
+    texts = partial(training_texts, cfg.data, store, needs)
+    blueprint = plan_model(cfg.model, cfg.seed, texts, store)
+    needs = teacher.needs(blueprint.tokenizer) if teacher else needs
+    needs = replace(needs, validation=cfg.shrink.search if validation is None else validation)
+    data = prepare(cfg.data, blueprint.tokenizer, store, blueprint.longest_input(), needs)
+    teaching = teacher.for_log_probs(data.tokenizer, data) if teacher else None
+    blueprint = replace(blueprint, tokenizer=data.tokenizer)
+    return planned(Inputs(cfg, blueprint, data, store, teaching))
+
+
+class Bench:
+    """Made before training, so that whatever would stop the run afterwards is found at once."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.cfg, self.maker = inputs, inputs.cfg, Maker(inputs)
+        self._examiners: dict[str, Examiner] = {}
+        self.examiner, gguf = self._examiner_of(inputs.data), inputs.cfg.gguf_eval
+        if gguf.enabled:
+            console.say(self.examiner.task.announcement(gguf))
+            self.examiner.check_metric(self.cfg.pick.metric)
+            if gguf.text:
+                check_text_length(gguf, inputs.data.tokenizer, inputs.blueprint.longest_input())
+
+    def describe(self, result: RunResult) -> None:
+        """Note what the run starts from, and what it is scored on."""
+        inputs, data = self.inputs, self.inputs.data
+        result.origin = origin_of(inputs.blueprint, self.cfg.data, data.train.answers is not None)
+        result.eval_data = self.examiner.key
+        if self.cfg.gguf_eval.enabled:
+            result.task = self.examiner.summary
+        result.task.columns = data.columns
+
+    def key_of_losses(self, data: Data) -> str:
+        """Losses under a trimmed vocabulary compare only with those under the same one."""
+        if self.cfg.shrink.vocabulary and not self._hides_losses:
+            return fingerprint([self.examiner.key, tokenizer_key(data.tokenizer)])
+        return self.examiner.key
+
+    def score(self, candidate: Candidate, label: str | None = None, unseen: bool = True) -> Scored:
+        """`label` names a file that stands alone: its predictions are compared with no other's."""
+        examiner, file = self._examiner_of(candidate.data), candidate.file
+        quant, lines = examiner.score(file, file if label else candidate.reference, label, unseen)
+        if not examiner.scorer_error and candidate.file == candidate.reference:
+            examiner.check_metric(self.cfg.pick.metric, quant.scores)
+        return self._of(candidate, quant, lines)
+
+    def score_unseen(self, candidate: Candidate, quant: QuantResult) -> list[ExampleResult]:
+        """Add the scores on the test and general rows to `quant`."""
+        examiner, file = self._examiner_of(candidate.data), candidate.file
+        return self._of(candidate, quant, examiner.score_unseen(file, file, file.level, quant))[1]
+
+    def replies_per_s(self, candidate: Candidate) -> float | None:
+        return self._examiner_of(candidate.data).replies_per_s(candidate.file)
+
+    def grammar(self, candidate: Candidate) -> str | None:
+        return self._examiner_of(candidate.data).grammar
+
+    def check_scorers(self) -> None:
+        for examiner in self._examiners.values():
+            if error := examiner.scorer_error:
+                raise ScorerError(
+                    f"{error} Every reply is kept, in examples.jsonl and in the store, so the "
+                    "same command scores them again without generating."
+                ) from error
+
+    def _examiner_of(self, data: Data) -> Examiner:
+        """A shrunk model is asked the same questions in its own tokens."""
+        if data.train.key not in self._examiners:
+            gguf = self.cfg.gguf_eval
+            scoring = gguf if gguf.enabled else replace(gguf, scorers=[], general=None)
+            self._examiners[data.train.key] = Examiner(
+                data, data.tokenizer, self.cfg.data, scoring, self.inputs.store
+            )
+        return self._examiners[data.train.key]
+
+    def _of(self, candidate: Candidate, quant: QuantResult, lines: list[ExampleResult]) -> Scored:
+        quant.shape = candidate.shape
+        if not self._hides_losses:
+            return quant, [replace(line, shape=candidate.shape) for line in lines]
+        for part in filter(None, (quant, quant.test, quant.general)):
+            part.eval_loss = part.eval_loss_stderr = None
+        quant.perplexity = quant.perplexity_stderr = quant.text = None
+        return quant, [replace(line, shape=candidate.shape, loss=None) for line in lines]
+
+    @property
+    def _hides_losses(self) -> bool:
+        """A softmax over fewer tokens flatters the loss. It stays where nothing else can rank."""
+        has_another = bool(self.examiner.scorers) and self.cfg.pick.metric not in PER_TOKEN
+        return self.cfg.shrink.vocabulary and has_another

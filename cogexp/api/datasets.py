@@ -4,14 +4,19 @@ from collections.abc import Iterable, Mapping
 from string import Formatter
 from typing import Any
 
+import numpy as np
 from datasets import Dataset, DatasetDict, DatasetInfo
 
 from cogexp.core import console
 from cogexp.core.errors import ConfigError, DataError
 from cogexp.data.examples import Example
+from cogexp.data.records.reading import counted
 from cogexp.data.tokens.encoder import Encoder
+from cogexp.data.tokens.masking import TokenRow, Turn, mask_turns
+from cogexp.data.tokens.packing import Passage, pack
 from cogexp.runtime.chat import probe
-from cogexp.runtime.chat.amend import literal
+from cogexp.runtime.chat.amend import keep_text_as_text, literal
+from cogexp.runtime.chat.special_text import SpecialText
 from cogexp.training.objective import IGNORED
 
 _SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
@@ -26,7 +31,6 @@ _TEMPLATE = """\
 {%- endfor -%}"""
 _SYSTEM_FIRST = "{%- if system -%}{{- system + '\\n\\n' -}}{%- endif -%}\n"
 
-_COLUMNS = ("input_ids", "attention_mask", "labels")
 # A worker process costs about as much to start as tokenizing this many rows.
 _ROWS_PER_PROCESS = 10_000
 _FORMAT = "The chat template of these rows: "
@@ -102,15 +106,9 @@ def prepare_dataset(
         for number, text in zip(numbers, texts, strict=True):
             if not isinstance(text, str):
                 raise DataError(f'Row {number}: "{text_column}" is {text!r}, not text.')
-        kept = [text for text in texts if text.strip()]
-        rows = []
-        for ids in tokenizer(kept)["input_ids"] if kept else []:
-            twice = ids[:2] == [tokenizer.bos_token_id] * 2  # the text brought its own
-            ids = _ended(ids[twice:], tokenizer)
-            # A row's first token is never predicted, so it repeats the last one of the row before.
-            starts = range(0, len(ids) - 1, max_length - 1)
-            rows += [ids[start : start + max_length] for start in starts]
-        return _columns(rows, rows)
+        encoder = Encoder(tokenizer)
+        kept = (Passage(text, 0, "", False) for text in texts if text.strip())
+        return _columns([row for text in kept for row, _ in pack([text], encoder, max_length)])
 
     workers = min(num_proc or 1, len(dataset) // _ROWS_PER_PROCESS)
     return dataset.map(
@@ -134,39 +132,47 @@ def create_instruction_dataset(
     The tokenizer's chat template becomes this format, so that what is saved is what was trained.
     """
     _check_length(max_length)
-    before, marker, _ = instruction_template.partition("{response}")
-    if not marker:
+    if "{response}" not in instruction_template:
         raise ConfigError("instruction_template must hold {response}.")
-    rows, labels, cut = [], [], 0
-    chat_template, encoder = as_chat_template(instruction_template), Encoder(tokenizer)
+    tokenizer.chat_template = as_chat_template(instruction_template)
+    keep_text_as_text(tokenizer)
+    encoder, special = Encoder(tokenizer), SpecialText(tokenizer)
+    rows: list[TokenRow] = []
+    too_long: dict[int, int] = {}
     for number, example in enumerate(examples):
         try:
-            prompt, text = before.format(**example), instruction_template.format(**example)
+            turn = _turn(example, instruction_template, special, tokenizer.eos_token or "")
         except KeyError as error:
             raise DataError(
                 f"Example {number} has no {error}, which the template needs. "
                 f"It has {list(example)}."
             ) from error
-        # A space before the response is part of its first token, and so not of the prompt.
-        prompt = prompt.rstrip(" ")
-        asked = encoder.prompt(prompt)
-        ids, start = (
-            _ended(asked + encoder.after(prompt, text[len(prompt) :]), tokenizer),
-            len(asked),
+        chat = mask_turns([turn], encoder, max_length)
+        rows += chat.rows
+        if chat.needed_length:
+            too_long[number] = chat.needed_length
+    if too_long:
+        advice = f"Raise max_length to {max(too_long.values())} to hold the longest."
+        if not rows:
+            raise DataError(f"No example's response ends within max_length={max_length}. {advice}")
+        console.warn(
+            f"{counted(len(too_long), 'example')} left out, as the response does not end within "
+            f"max_length={max_length} (first: example {min(too_long)}). {advice}"
         )
-        if start >= max_length:
-            raise DataError(
-                f"Example {number}: the prompt alone has {start} tokens, which leaves none "
-                f"for the response. Raise max_length above {max_length}."
-            )
-        cut += len(ids) > max_length
-        rows.append(ids[:max_length])
-        labels.append(([IGNORED] * start + ids[start:])[:max_length])
-    if cut:
-        console.warn(f"{cut} of {len(rows)} examples were cut to max_length={max_length}.")
-    tokenizer.chat_template = chat_template
-    info = DatasetInfo(description=_FORMAT + chat_template)
-    return Dataset.from_dict(_columns(rows, labels), info=info)
+    info = DatasetInfo(description=_FORMAT + tokenizer.chat_template)
+    return Dataset.from_dict(_columns(rows, masked=True), info=info)
+
+
+def _turn(example: Mapping[str, Any], template: str, special: SpecialText, end: str) -> Turn:
+    """The template's own special tokens are tokens, and those in the fields are text."""
+    fields = {
+        name: special.escaped(value, answer=name == "response") if isinstance(value, str) else value
+        for name, value in example.items()
+    }
+    # A space before the response is part of its first token, and so not of the prompt.
+    prompt = template.partition("{response}")[0].format(**fields).rstrip(" ")
+    answer = template.format(**fields)[len(prompt) :]
+    return Turn(prompt, *special.unescaped(answer.removesuffix(end) + end))
 
 
 def trained_format(dataset: Any) -> str | None:
@@ -182,10 +188,9 @@ def _check_length(max_length: int) -> None:
         raise ConfigError(f"max_length={max_length} must be at least 2.")
 
 
-def _ended(ids: list[int], tokenizer: Any) -> list[int]:
-    end = tokenizer.eos_token_id
-    return ids if end is None or ids[-1:] == [end] else [*ids, end]
-
-
-def _columns(rows: list[list[int]], labels: list[list[int]]) -> dict[str, list[list[int]]]:
-    return dict(zip(_COLUMNS, (rows, [[1] * len(row) for row in rows], labels), strict=True))
+def _columns(rows: list[TokenRow], masked: bool = False) -> dict[str, list[list[int]]]:
+    ids = [row.ids for row in rows]
+    labels = (
+        [np.where(list(row.trained), row.ids, IGNORED).tolist() for row in rows] if masked else ids
+    )
+    return {"input_ids": ids, "attention_mask": [[1] * len(x) for x in ids], "labels": labels}

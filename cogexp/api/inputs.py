@@ -29,13 +29,14 @@ def read_examples(dataset: Any, name: str, max_length: int) -> list[Example]:
     else:  # a torch data set need not raise IndexError at its end
         rows = (dataset[index] for index in range(len(dataset)))
     read = [_example(row, f"{name}, row {number}") for number, row in enumerate(rows)]
-    examples = _usable(read, max_length)
-    if cut := sum(len(example.ids) > max_length for example in read):
-        console.warn(f"{cut} rows of {name} were cut to max_seq_len={max_length}.")
+    fitted = [_fitted(example, max_length) for example in read]
+    examples = [example for rows in fitted for example in rows]
     if not examples:
-        raise DataError(f"{name} has no row with a token to train on.")
-    if len(examples) < len(read):
-        console.warn(f"{len(read) - len(examples)} rows of {name} have no token to train on.")
+        raise DataError(f"{name} has no row with {_usable(max_length)}.")
+    if lost := sum(_trained(rows) < _trained([x]) for x, rows in zip(read, fitted, strict=True)):
+        console.warn(_left_out(f"{lost} rows of {name}", max_length))
+    if empty := sum(not example.trained.any() for example in read):
+        console.warn(f"{empty} rows of {name} have no token to train on.")
     return examples
 
 
@@ -50,6 +51,7 @@ class LoaderBatches:
         self.max_length = max_length
         self.seed = seed
         self.model = model
+        self._has_warned = False
         try:
             self.steps_per_epoch = math.ceil(len(loader) / accumulation)
         except TypeError as error:
@@ -69,9 +71,13 @@ class LoaderBatches:
                 reseed(self.seed, epoch, _LOADING, step + 1)
                 source = f"the DataLoader's step {step + 1}"
                 rows = [row for batch in islice(batches, self.accumulation) for row in _rows(batch)]
-                examples = _usable([_example(row, source) for row in rows], self.max_length)
+                read = [_example(row, source) for row in rows]
+                examples = [row for whole in read for row in _fitted(whole, self.max_length)]
                 if not examples:
-                    raise DataError(f"In {source}, no token is left to train on.")
+                    raise DataError(f"In {source}, no row has {_usable(self.max_length)}.")
+                if _trained(examples) < _trained(read) and not self._has_warned:
+                    console.warn(_left_out(f"rows from {source} on", self.max_length))
+                    self._has_warned = True
                 check_examples(self.model, examples)
                 yield examples
 
@@ -131,8 +137,31 @@ def _array(values: Any) -> Any:
     return np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values).reshape(-1)
 
 
-def _usable(examples: list[Example], max_length: int) -> list[Example]:
-    cut = (
-        Example(item.ids[:max_length], item.trained[:max_length], item.source) for item in examples
+def _fitted(example: Example, max_length: int) -> list[Example]:
+    """Plain text goes on in further rows. A chat keeps the answers that end within the length."""
+    ids, trained = example.ids, example.trained
+    if len(ids) <= max_length:
+        pieces = [slice(None)]
+    elif trained[1:].all():  # a row's first token is not trained, so rows overlap by one
+        pieces = [slice(at, at + max_length) for at in range(0, len(ids) - 1, max_length - 1)]
+    else:
+        pieces = [slice(np.flatnonzero(~trained[: max_length + 1])[-1])]
+    rows = [Example(ids[piece], trained[piece].copy(), example.source) for piece in pieces]
+    for row in rows:
+        row.trained[:1] = False
+    return [row for row in rows if row.trained.any()]
+
+
+def _trained(examples: list[Example]) -> int:
+    return sum(int(example.trained.sum()) for example in examples)
+
+
+def _usable(max_length: int) -> str:
+    return f"a token to train on, in an answer that ends within max_seq_len={max_length}"
+
+
+def _left_out(rows: str, max_length: int) -> str:
+    return (
+        f"In {rows}, answers that do not end within max_seq_len={max_length} are left out. "
+        "Raise it to train them."
     )
-    return [example for example in cut if example.trained.any()]

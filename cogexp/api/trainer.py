@@ -58,10 +58,12 @@ class CognitiveTrainingConfig:
     def __post_init__(self) -> None:
         for name in (
             *("num_epochs", "batch_size", "gradient_accumulation_steps"),
-            *("learning_rate", "max_seq_len", "logging_steps"),
+            *("learning_rate", "logging_steps"),
         ):
             if not getattr(self, name) > 0:
                 raise ConfigError(f"{name}={getattr(self, name)} must be above 0.")
+        if self.max_seq_len < 2:
+            raise ConfigError(f"max_seq_len={self.max_seq_len} must be at least 2.")
 
 
 @dataclass(frozen=True)

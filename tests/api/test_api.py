@@ -42,7 +42,7 @@ def losses(folder):
 
 def test_twenty_steps_on_dolly_follow_transformers_trainer(shared_data, tmp_path):
     rows = Dataset.from_json(str(shared_data / "dolly" / "train.jsonl"), cache_dir=str(tmp_path))
-    pairs = [{"instruction": row["instruction"][:150], "response": row["output"]} for row in rows]
+    pairs = [{"instruction": x["instruction"][:80], "response": x["output"][:80]} for x in rows]
     dataset = create_instruction_dataset(pairs[:80], TOKENIZER, max_length=200)
     loader = DataLoader(dataset, batch_size=2, collate_fn=COLLATE)
     cfg = config(tmp_path, num_epochs=1, warmup_steps=3)

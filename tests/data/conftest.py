@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+from cogexp.core.config.data import DataConfig
 from cogexp.core.store import Store
+from cogexp.data.prepare import prepare
 from tests.data.families import family_tokenizer
 
 
@@ -29,3 +31,13 @@ def save(tmp_path):
         return str(path)
 
     return write
+
+
+@pytest.fixture
+def prepared(save, store):
+    """Gives the data of these rows, with none held out."""
+
+    def run(tokenizer, rows, **keys):
+        return prepare(DataConfig(save("a.jsonl", rows), eval_fraction=0, **keys), tokenizer, store)
+
+    return run

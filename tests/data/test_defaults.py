@@ -4,8 +4,6 @@ import json
 
 import pytest
 
-from cogexp.core.config.data import DataConfig
-from cogexp.data.prepare import prepare
 from tests.data.families import family_tokenizer, template
 from tests.data.samples import WEATHER, call, chat, turn
 from tests.data.test_templates import parrot, serving, trained_calls  # noqa: F401
@@ -21,15 +19,6 @@ ODD = {
 }
 ASKED = [turn("user", "Oslo?")]
 CALLED = {"messages": [*ASKED, turn("assistant", "", tool_calls=[call()])]}
-
-
-@pytest.fixture
-def prepared(save, store):
-    def run(tokenizer, rows, **keys):
-        cfg = DataConfig(save("a.jsonl", rows), eval_fraction=0, max_length=4096, **keys)
-        return prepare(cfg, tokenizer, store)
-
-    return run
 
 
 def prompt(tokenizer, tools=None):

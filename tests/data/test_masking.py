@@ -68,7 +68,7 @@ def expected_turn(family, message):
 @cache
 def prepared(family):
     tokenizer = family_tokenizer(family)
-    amend_template(tokenizer, {"system", "tools", "calls", "results"})
+    amend_template(tokenizer, {"system", "tools", "calls", "results", "training"})
     return tokenizer, ChatMasker(tokenizer, 10_000)
 
 
@@ -106,7 +106,7 @@ def test_exactly_the_assistant_turns_are_trained_after_their_real_prompts(family
 @pytest.fixture(scope="module")
 def real_smollm2(hub_model):
     tokenizer = load_tokenizer(hub_model(weights=False))
-    amend_template(tokenizer, {"system", "tools", "calls", "results"})
+    amend_template(tokenizer, {"system", "tools", "calls", "results", "training"})
     return tokenizer, ChatMasker(tokenizer, 10_000)
 
 
@@ -224,19 +224,19 @@ def test_a_template_without_an_end_token_still_teaches_the_model_to_stop(tokeniz
     assert trained_texts(tokenizer, rows) == [" b<|im_end|>", " d<|im_end|>"]
 
 
-def test_a_cut_keeps_the_start_and_says_what_length_is_needed(tokenizer):
+def test_an_answer_that_lacks_room_for_its_end_says_what_length_is_needed(tokenizer):
     record = chat("a", "bcdef")
     (whole,) = mask(tokenizer, record).rows
     length = len(whole.ids)
-    assert mask(tokenizer, record, length).needed_length == 0
-    cut = mask(tokenizer, record, length - 2)
-    assert (cut.rows[0].ids, cut.needed_length) == (whole.ids[:-2], length)
-    assert mask(tokenizer, record, whole.trained.index(1)).rows == []
+    assert mask(tokenizer, record, length).rows == [whole]
+    cut = mask(tokenizer, record, length - 1)
+    assert (cut.rows, cut.needed_length) == ([], length)
 
 
-def test_a_huge_answer_is_cut_like_any_other(tokenizer):
-    short, huge = (mask(tokenizer, chat("a", "b c " * n), 200).rows for n in (100, 1_000_000))
-    assert huge == short
+def test_the_length_of_a_huge_answer_is_estimated(tokenizer):
+    huge = mask(tokenizer, chat("a", "b c " * 1_000_000), 200)
+    assert not huge.rows
+    assert 4_000_000 < huge.needed_length < 4_500_000
 
 
 def test_an_end_token_right_after_the_turns_closing_token_is_trained_too(tokenizer):

@@ -115,7 +115,7 @@ def test_whatever_changes_the_tokens_is_not_served_from_the_store(run, save):
         run(path).train,
         run(path, qwen).train,
         run(path, qwen, template_kwargs={"enable_thinking": False}).train,
-        run(path, qwen, max_length=30).train,
+        run(path, qwen, system="Be brief.").train,
         run(path, qwen, split_seed=1).train,
         run(path, qwen, tools=tools).train,
         run(path, qwen, tools=save("tools.json", [{"name": "ping"}])).train,
@@ -136,12 +136,12 @@ def test_what_happened_is_printed_on_reuse_too(save, tokenizer, store, capsys):
     first = capsys.readouterr().err
     tokens = sum(len(example.ids) for example in train.examples)
     share = sum(example.trained.sum() for example in train.examples) / tokens
-    assert re.search(rf"training +5 +4 +{tokens} +{share:.0%} +150 +1 +1\n", first)
+    assert re.search(rf"training +5 +3 +{tokens} +{share:.0%} +{train.max_tokens} +0 +2\n", first)
     for fact in (
         "a.jsonl: 5 rows read, 1 duplicate, 1 blank row left out",
         "1 bad row skipped. The first is a.jsonl, line 4: the chat has no assistant turn",
-        "special token's text, which is read as that token (first: a.jsonl, line 7: <|im_end|>)",
         "2 of 3 held-out rows left out of the score, as their question is also in training",
+        "special token's text, which stays text (first: a.jsonl, line 7: <|im_end|>)",
     ):
         assert fact in first
 

@@ -41,7 +41,8 @@ class DataConfig(Section):
     tools: str | None = None  # a JSON file with the tools of the chats that list none
     system: str | None = None  # the system prompt of the rows that have none
     encoding: str | None = None  # of files that are not UTF-8 or UTF-16. None: Windows-1252
-    max_length: int = number(1024, at_least=2)
+    # None: chats are as long as the model allows, and plain text fills rows of 1,024 tokens.
+    max_length: int | None = number(None, at_least=2)
     shuffle: bool = True
     skip_bad_rows: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)

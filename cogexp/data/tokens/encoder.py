@@ -1,7 +1,9 @@
 """Turning many texts into ids, also where one text goes on from another."""
 
 import json
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 from cogexp.core.errors import ModelError
@@ -38,14 +40,31 @@ class Encoder:
             ids += self._recent_ids(piece)
         return with_bos(ids, self.bos)
 
-    def after(self, before: str, text: str) -> list[int]:
-        """The ids of `text`, for a model that has already been given the ids of `before`."""
+    def after(self, before: str, text: str, cuts: Sequence[int] = ()) -> list[int]:
+        """The ids of `text`, for a model that has already been given the ids of `before`.
+
+        No token spans any of the `cuts`.
+        """
+        first, *apart = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
         nearby = before[-_NEARBY_CHARACTERS:]
-        start, ids = self._recent_ids(nearby), self._ids(nearby + text)
+        start, ids = self._recent_ids(nearby), self._ids(nearby + first)
         if ids[: len(start)] == start:
-            return ids[len(start) :]
-        # A token spans the boundary. No model can write that one, since its first half is given.
-        return self.unprefixed.encode(text, add_special_tokens=False).ids
+            ids = ids[len(start) :]
+        else:  # a token spans the boundary. No model can write it, since its first half is given
+            ids, apart = [], [first, *apart]
+        for piece in apart:
+            ids += self.unprefixed.encode(piece, add_special_tokens=False).ids
+        return ids
+
+    def plain(self, text: str, continues: bool, offsets: bool = False) -> Any:
+        """The encoding of a text in which nothing is a special token."""
+        core = self.unprefixed if continues else self.core
+        encode = core.encode_batch if offsets else core.encode_batch_fast
+        core.encode_special_tokens = True
+        try:
+            return encode([text], add_special_tokens=False)[0]
+        finally:
+            core.encode_special_tokens = False
 
     def _ids(self, text: str) -> list[int]:
         return self.core.encode_batch_fast([text], add_special_tokens=False)[0].ids

@@ -4,9 +4,10 @@ No markers in the template are needed: a turn is what the template adds to the t
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from cogexp.core.errors import ModelError
@@ -15,20 +16,24 @@ from cogexp.data.examples import Record
 from cogexp.data.read.rows import BadRow
 from cogexp.data.tokens.encoder import Encoder
 from cogexp.runtime.chat.probe import ANSWER, ASKED, say
-from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, Tools
+from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, Tools, split_thoughts
+from cogexp.runtime.chat.special_text import SpecialText
+
+UNLIMITED = 2**31
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
     prompt: str  # what the model is given at inference
     answer: str  # what it should then write, up to and including its end-of-turn token
-    complete: bool  # false where the template left out some of the turn's text
+    cuts: Sequence[int] = ()  # places in `answer` that no token may span
+    complete: bool = True  # false where the template left out the turn's thoughts
     untrained: Sequence[tuple[int, int]] = ()  # stretches of `answer`
 
 
 class TurnFinder:
     def __init__(self, tokenizer: Any) -> None:
-        self._render = Renderer(tokenizer)
+        self._render, self._special = Renderer(tokenizer), SpecialText(tokenizer)
         chat = [say("user", ASKED), say("assistant", ANSWER)]
         try:
             _, found, ending = self._render(chat, None, prompt=False).rpartition(ANSWER)
@@ -54,11 +59,13 @@ class TurnFinder:
             if message["role"] == "assistant" and message.get("weight") != 0:
                 prompt, answer = self._split(messages[:index], message, tools)
                 answer = answer.removesuffix(self._trailer) + self._missing_end
-                if (end := self.end_of_turn or self._missing_end) and answer.endswith(2 * end):
-                    answer = answer.removesuffix(end)  # the data brought its own
-                yield Turn(
-                    prompt, answer, _is_complete(message, answer), _untrained(message, answer)
-                )
+                answer, cuts = self._special.unescaped(answer)
+                thoughts, content = _thoughts_and_content(message)
+                if not _holds(answer, content):
+                    raise TemplateRefusal("the model's chat template leaves out an answer's text")
+                _check_asked(messages[:index], prompt)
+                untrained = _untrained(message, answer)
+                yield Turn(prompt, answer, cuts, _holds(answer, thoughts), untrained)
 
     def _split(self, before: Sequence[Record], message: Record, tools: Tools) -> tuple[str, str]:
         whole = self._render([*before, message], tools, prompt=False)
@@ -83,7 +90,7 @@ class TurnFinder:
 
     def _answer_to(self, prompt: str, before: Sequence[Record], turn: Record, tools: Tools) -> str:
         """For templates whose prompt opens or closes the thinking unlike their finished turns."""
-        thinking, content = _thinking_and_content(turn)
+        thinking, content = map(self._special.escaped, _thoughts_and_content(turn))
         plain = {key: value for key, value in turn.items() if key != "reasoning_content"}
         whole = self._render([*before, plain | {"content": content}], tools, prompt=False)
         for lead_in in (prompt, self._lead_in(before, tools)):
@@ -99,14 +106,26 @@ class TurnFinder:
         return whole.rpartition(ANSWER)[0]
 
 
-def _thinking_and_content(message: Record) -> tuple[str, str]:
-    thinking, closed, content = message["content"].rpartition("</think>")
-    thinking = message.get("reasoning_content") or thinking.strip().removeprefix("<think>")
-    return thinking.strip(), content.lstrip("\n") if closed else content
+def _thoughts_and_content(message: Record) -> tuple[str, str]:
+    thoughts, content = split_thoughts(message["content"], "tool_calls" in message)
+    thoughts = (message.get("reasoning_content") or thoughts).strip()
+    return thoughts, content if content == message["content"] else content.lstrip("\n")
 
 
-def _is_complete(message: Record, answer: str) -> bool:
-    return all(text.strip() in answer for text in _thinking_and_content(message))
+def has_thoughts(message: Record) -> bool:
+    return bool(_thoughts_and_content(message)[0])
+
+
+def _holds(written: str, text: str) -> bool:
+    """Templates tidy white space."""
+    return text.strip() in written or "".join(text.split()) in "".join(written.split())
+
+
+def _check_asked(before: Sequence[Record], prompt: str) -> None:
+    """By one word of each turn since the last answer, as templates quote and trim such turns."""
+    for message in takewhile(lambda x: x["role"] != "assistant", reversed(before)):
+        if max(re.findall(r"\w+", message["content"][:200]), key=len, default="") not in prompt:
+            raise TemplateRefusal(f"the model's chat template leaves out a {message['role']} turn")
 
 
 def _untrained(message: Record, answer: str) -> list[tuple[int, int]]:
@@ -135,64 +154,73 @@ class TokenRow:
 
 @dataclass(slots=True)
 class MaskedChat:
-    rows: list[TokenRow] = field(default_factory=list)  # empty if no answer token fits
-    needed_length: int = 0  # set where it was cut: at least this length would hold it
-    first_prompt: int = 0  # its length
-    complete: bool = True  # false where the template left out some of an answer
+    rows: list[TokenRow] = field(default_factory=list)  # empty if no answer fits
+    needed_length: int = 0  # set where a turn is left out: at least this length would hold it
+    first_length: int = 0  # of its first turn, with the prompt
+    complete: bool = True  # false where the template left out thoughts
 
 
 class ChatMasker:
-    """Each answer follows the very ids that its prompt has at inference.
-
-    Turns share a row while each prompt begins with the row so far. A new row starts where it
-    does not: a thinking model's template drops earlier thoughts, or a token spans a boundary.
-    """
-
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    def __init__(self, tokenizer: Any, max_length: int = UNLIMITED) -> None:
         self._finder = TurnFinder(tokenizer)
         self._encoder = Encoder(tokenizer, self._finder.end_of_turn)
         self._max_length = max_length
 
     def mask(self, record: Record) -> MaskedChat:
-        chat = MaskedChat()
-        for turn in self._finder.turns(record):
-            prompt, given = self._enough_of(turn.prompt, self._encoder.prompt)
-            answer, due = self._enough_of(turn.answer, partial(self._encoder.after, turn.prompt))
-            chat.complete &= turn.complete
-            chat.first_prompt = chat.first_prompt or given
-            room = self._max_length - len(prompt)
-            if len(answer) > room:
-                chat.needed_length = max(chat.needed_length, given + due)
-            if room <= 0:
-                chat.needed_length = max(chat.needed_length, self._length_of_last(record))
-                break
-            _add_turn(chat.rows, prompt, answer[:room], self._marks(turn, answer)[:room])
-        chat.rows = [row for row in chat.rows if any(row.trained)]
+        how = self._encoder, self._max_length
+        chat = mask_turns(self._finder.turns(record), *how)
+        if chat.needed_length:
+            last = mask_turns([next(self._finder.turns(record, backwards=True))], *how)
+            chat.needed_length = max(chat.needed_length, last.needed_length)
         return chat
 
-    def _length_of_last(self, record: Record) -> int:
-        last = next(self._finder.turns(record, backwards=True))
-        return self._enough_of(last.prompt + last.answer, self._encoder.prompt)[1] + 1
 
-    def _marks(self, turn: Turn, answer: list[int]) -> bytearray:
-        """A token that reaches into a stretch that is not to be trained is not trained."""
-        marks = bytearray(b"\1" * len(answer))
-        for span in turn.untrained:
-            before, through = (self._encoder.after(turn.prompt, turn.answer[:at]) for at in span)
-            first, last = (common_length(answer, ids) for ids in (before, through))
-            last = min(last + (last < len(through)), len(answer))
-            marks[first:last] = bytes(last - first)
-        return marks
+def mask_turns(turns: Iterable[Turn], encoder: Encoder, max_length: int) -> MaskedChat:
+    """Each answer follows the very ids that its prompt has at inference.
 
-    def _enough_of(self, text: str, encode: Callable[[str], list[int]]) -> tuple[list[int], int]:
-        """The ids of `text`, or of a start of it that is far too long already, and their count.
+    Turns share a row while each prompt begins with the row so far. A new row starts where it
+    does not: a thinking model's template drops earlier thoughts, or a token spans a boundary.
+    A turn that does not fit is left out, since an answer without its end teaches never to stop.
+    """
+    chat = MaskedChat()
+    for turn in turns:
+        after = partial(encoder.after, turn.prompt, cuts=turn.cuts)
+        prompt, given = _enough_of(turn.prompt, encoder.prompt, max_length)
+        answer, due = _enough_of(turn.answer, after, max_length)
+        chat.complete &= turn.complete
+        chat.first_length = chat.first_length or given + due
+        if given + due <= max_length:
+            _add_turn(chat.rows, prompt, answer, _marks(turn, answer, after))
+            continue
+        chat.needed_length = max(chat.needed_length, given + due)
+        if given >= max_length:
+            break
+    chat.rows = [row for row in chat.rows if any(row.trained)]
+    return chat
 
-        Tokenizing takes a hundred times the text's size in memory, so the count may be an estimate.
-        """
-        size = max(200_000, 8 * self._max_length)
-        while len(ids := encode(text[:size])) <= 2 * self._max_length and size < len(text):
-            size *= 4
-        return ids, len(ids) if size >= len(text) else int(1.1 * len(ids) * len(text) / size)
+
+def _marks(turn: Turn, answer: list[int], encode: Callable[[str], list[int]]) -> bytearray:
+    """A token that reaches into a stretch that is not to be trained is not trained."""
+    marks = bytearray(b"\1" * len(answer))
+    for span in turn.untrained:
+        before, through = (encode(turn.answer[:at]) for at in span)
+        first, last = (common_length(answer, ids) for ids in (before, through))
+        last = min(last + (last < len(through)), len(answer))
+        marks[first:last] = bytes(last - first)
+    return marks
+
+
+def _enough_of(
+    text: str, encode: Callable[[str], list[int]], max_length: int
+) -> tuple[list[int], int]:
+    """The ids of `text`, or of a start of it that is far too long already, and their count.
+
+    Tokenizing takes a hundred times the text's size in memory, so the count may be an estimate.
+    """
+    size = max(200_000, 8 * max_length)
+    while len(ids := encode(text[:size])) <= 2 * max_length and size < len(text):
+        size *= 4
+    return ids, len(ids) if size >= len(text) else int(1.1 * len(ids) * len(text) / size)
 
 
 def _add_turn(rows: list[TokenRow], prompt: list[int], answer: list[int], marks: bytearray) -> None:

@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
 
 from cogexp.data.tokens.encoder import Encoder
 from cogexp.data.tokens.masking import TokenRow
@@ -22,14 +21,13 @@ class Passage:
 
 
 def pack(
-    passages: Iterable[Passage], tokenizer: Any, max_length: int
+    passages: Iterable[Passage], encoder: Encoder, max_length: int
 ) -> Iterator[tuple[TokenRow, Passage]]:
     """Each row, with the passage in which it starts. An end-of-text token ends each document.
 
     A row's first token is never trained. So it is BOS where the model expects one, and otherwise
     the last token of the row before.
     """
-    encoder = Encoder(tokenizer)
     row: list[int] = [] if encoder.bos is None else [encoder.bos]
     origin = None
     for ids, passage in _tokens(passages, encoder):
@@ -79,11 +77,10 @@ def _tokens(passages: Iterable[Passage], encoder: Encoder) -> Iterator[tuple[lis
 
 def _encode_block(block: list[Passage], encoder: Encoder) -> list[list[int]]:
     """The passages are tokenized as one text, so that their seams leave no trace."""
-    core = encoder.unprefixed if block[0].continues else encoder.core
     text = "".join(passage.text for passage in block)
+    encoding = encoder.plain(text, block[0].continues, offsets=len(block) > 1)
     if len(block) == 1:
-        return [core.encode_batch_fast([text], add_special_tokens=False)[0].ids]
-    encoding = core.encode(text, add_special_tokens=False)
+        return [encoding.ids]
     ids, token_ends = encoding.ids, [end for _, end in encoding.offsets]
     cuts = [bisect_right(token_ends, end) for end in accumulate(len(p.text) for p in block)]
     return [ids[start:end] for start, end in zip([0, *cuts], cuts, strict=False)]

@@ -1,6 +1,6 @@
 """The parts of the data under one tokenizer, whose template is made to suit them all."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from typing import Any
 
@@ -8,10 +8,11 @@ from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
-from cogexp.data.examples import TRAINING, Record, Split
-from cogexp.data.records.reading import warn_of
+from cogexp.data.examples import HELD_OUT, TEST, TRAINING, Record, Split
+from cogexp.data.records.reading import counted, warn_of
 from cogexp.data.records.shapes import system_of
 from cogexp.data.records.stage import Records
+from cogexp.data.tokens.masking import has_thoughts
 from cogexp.data.tokens.stage import TokenCounts, tokenize
 from cogexp.runtime.chat.amend import amend_template
 
@@ -31,22 +32,18 @@ def tokenize_parts(
         tokenizer = _suited(tokenizer, parts, cfg)
     splits, counts = {}, {}
     for name, records in parts.items():
-        splits[name], counts[name] = tokenize(records, name, cfg, tokenizer, store, pairs)
-        if context and counts[name].shortest_prompt >= context:
-            raise DataError(
-                f"{records.name}: the shortest {name} prompt has {counts[name].shortest_prompt:,} "
-                f"tokens, and the model takes at most {context:,}. {_SHORTEN}"
-            )
+        splits[name], counts[name] = tokenize(records, name, cfg, tokenizer, store, context, pairs)
     for name, records in parts.items():
-        if not counts[name].examples:
+        is_still_scored = name in (HELD_OUT, TEST) and counts[name].needed_length
+        if not counts[name].examples and not is_still_scored:
             raise _nothing_left(records, name, counts, cfg, context)
     _say_tokens(parts, counts, cfg, context)
     return tokenizer, splits
 
 
 def _suited(tokenizer: Any, parts: Mapping[str, Records], cfg: DataConfig) -> Any:
-    """What all training rows share is the default: a model that never met other fails without."""
-    features = {name for records in parts.values() for name in records.counts.features}
+    """What all training rows share is the default, as the model would fail without it."""
+    features = {name for records in parts.values() for name in _features(records)}
     system, tools = cfg.system, None
     if training := parts.get(TRAINING):
         if not system and (system := _shared(training, lambda x: system_of(x["messages"]))):
@@ -59,6 +56,17 @@ def _suited(tokenizer: Any, parts: Mapping[str, Records], cfg: DataConfig) -> An
     ):
         console.say(change)
     return suited
+
+
+def _features(records: Records) -> Iterator[str]:
+    yield from records.counts.features
+    for record, _ in records.stream():
+        for turn in (*record.get("messages", ()), *record.get("rejected", ())):
+            if turn["role"] == "assistant" and turn.get("weight") != 0:
+                if has_thoughts(turn):
+                    yield "thoughts"
+                if "tool_calls" in turn and (turn["content"].strip() or has_thoughts(turn)):
+                    yield "remarks"
 
 
 def _shared(records: Records, part_of: Callable[[Record], Any]) -> Any:
@@ -75,10 +83,15 @@ def _nothing_left(
     context: int | None,
 ) -> DataError:
     counts = every[part]
+    if counts.needed_length and context and counts.shortest > context:
+        return DataError(
+            f"{records.name}: the shortest {part} row has {counts.shortest:,} tokens, and the "
+            f"model takes at most {context:,}. {_SHORTEN}"
+        )
     if counts.needed_length:
         return DataError(
-            f"{records.name}: in every {part} row, the prompt alone fills data.max_length="
-            f"{cfg.max_length}, so no answer is left. {_longer(every, cfg, context)}"
+            f"{records.name}: no {part} row fits in {_limit(cfg, context)}, so no answer is left. "
+            + _longer(every, cfg, context)
         )
     if counts.tied.count:
         return DataError(f"{records.name}: in every {part} row, the two answers are the same.")
@@ -87,14 +100,24 @@ def _nothing_left(
     return DataError(f"{records.name}: the {part} text is too short to predict anything from.")
 
 
+def _is_users_limit(cfg: DataConfig, context: int | None) -> bool:
+    return cfg.max_length is not None and (not context or cfg.max_length < context)
+
+
+def _limit(cfg: DataConfig, context: int | None) -> str:
+    if _is_users_limit(cfg, context):
+        return f"data.max_length={cfg.max_length}"
+    return f"the {context:,} tokens that the model takes"
+
+
 def _longer(counts: Mapping[str, TokenCounts], cfg: DataConfig, context: int | None) -> str:
     """Advice that holds for every part at once, and that the model can follow."""
     needed = max(each.needed_length for each in counts.values())
     if not context or needed <= context:
         roomy = -(-needed // 128) * 128
         return f"Pass data.max_length={min(roomy, context or roomy)} to hold the longest."
-    most = f" Pass data.max_length={context} to keep all that fits." * (cfg.max_length < context)
-    return f"The longest has {needed:,} tokens, and the model takes {context:,}.{most} {_SHORTEN}"
+    most = f" Pass data.max_length={context} to keep all that the model takes."
+    return f"The longest has {needed:,} tokens.{most * _is_users_limit(cfg, context)} {_SHORTEN}"
 
 
 def _say_tokens(
@@ -107,7 +130,7 @@ def _say_tokens(
         [
             f"  {name}",
             *(f"{number:,}" for number in (len(parts[name]), each.examples, each.tokens)),
-            f"{each.trained / each.tokens:.0%}",
+            f"{each.trained / max(each.tokens, 1):.0%}",
             *(f"{number:,}" for number in (each.max_tokens, each.truncated.count)),
             f"{each.dropped.count:,}",
         ]
@@ -118,12 +141,20 @@ def _say_tokens(
     for name, each in counts.items():
         warn_of(each.tied, name, "left out, as the chosen and the rejected answer are the same")
         warn_of(each.refused, name, "skipped as bad")
-        warn_of(each.incomplete, name, "with text or thinking that the chat template leaves out")
-        warn_of(each.special, name, "with a special token's text, which is read as that token")
-    if any(each.needed_length for each in counts.values()):
-        worst = max(counts.values(), key=lambda each: each.needed_length)
-        console.warn(
-            f"At data.max_length={cfg.max_length}, long rows are truncated, or dropped if no "
-            f"answer token is left (first: {worst.dropped.first or worst.truncated.first}). "
-            + _longer(counts, cfg, context)
-        )
+        for tally, what in (
+            (each.thoughtless, "without thoughts, as thinking is turned off"),
+            (each.special, "with a special token's text, which stays text"),
+        ):
+            if tally.count:
+                console.say(
+                    f"  {counted(tally.count, f'{name} row')} {what} (first: {tally.first})."
+                )
+        if first := each.dropped.first or each.truncated.first:
+            fate = (
+                "give no loss, but are still scored" if name in (HELD_OUT, TEST) else "are left out"
+            )
+            console.warn(
+                f"Answers that do not end within {_limit(cfg, context)} {fate}: all of "
+                f"{counted(each.dropped.count, f'{name} row')}, and some of "
+                f"{each.truncated.count:,} more (first: {first}). {_longer(counts, cfg, context)}"
+            )

@@ -15,18 +15,20 @@ import pyarrow as pa
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.files import read_json, write_json
-from cogexp.core.store import Store, fingerprint
+from cogexp.core.store import Store
 from cogexp.data.examples import Example, Record, Split
 from cogexp.data.read.rows import BadRow
 from cogexp.data.records.reading import Tally
 from cogexp.data.records.stage import Records
 from cogexp.data.stored import MappedRows, TableWriter
 from cogexp.data.tokens.encoder import Encoder
-from cogexp.data.tokens.masking import ChatMasker, TokenRow, mask_rejected
+from cogexp.data.tokens.masking import UNLIMITED, ChatMasker, TokenRow, mask_rejected
 from cogexp.data.tokens.packing import Passage, pack
+from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.runtime.chat.renderer import TemplateRefusal
 
-VERSION = 3
+VERSION = 4
+_TEXT_LENGTH = 1024
 _COLUMNS = {"source": pa.string(), "ids": pa.list_(pa.int32()), "trained": pa.binary()}
 _REJECTED = {"rejected_ids": pa.list_(pa.int32()), "rejected_trained": pa.binary()}
 
@@ -41,33 +43,43 @@ class TokenCounts:
     trained: int = 0
     max_id: int = -1
     max_tokens: int = 0
-    needed_length: int = 0  # of the longest turn that was cut or dropped
-    shortest_prompt: int = 0
-    truncated: Tally = field(default_factory=Tally)
-    dropped: Tally = field(default_factory=Tally)
+    needed_length: int = 0  # of the longest turn that did not fit
+    shortest: int = UNLIMITED  # of the chats' first turns
+    truncated: Tally = field(default_factory=Tally)  # chats of which some turns did not
+    dropped: Tally = field(default_factory=Tally)  # and of which none did
     refused: Tally = field(default_factory=Tally)  # by the chat template
-    incomplete: Tally = field(default_factory=Tally)
+    thoughtless: Tally = field(default_factory=Tally)
     special: Tally = field(default_factory=Tally)
     tied: Tally = field(default_factory=Tally)  # pairs whose answers have the same tokens
     key: str = ""
 
 
 def tokenize(
-    records: Records, part: str, cfg: DataConfig, tokenizer: Any, store: Store, pairs: bool = False
+    records: Records,
+    part: str,
+    cfg: DataConfig,
+    tokenizer: Any,
+    store: Store,
+    context: int | None,
+    pairs: bool,
 ) -> tuple[Split, TokenCounts]:
-    """`part` names these records to the user, as in "the training tokens"."""
+    """`part` names these records to the user, as in "the training tokens".
+
+    The split has every record, also those that give no example.
+    """
+    wanted = cfg.max_length or (_TEXT_LENGTH if records.counts.is_text else UNLIMITED)
+    length = min(wanted, context or wanted)
     inputs = {
         "version": VERSION,
         "records": [records.entry.key, hashlib.sha256(records.indices.tobytes()).hexdigest()],
-        "tokenizer": fingerprint([Encoder(tokenizer).core.to_str(), tokenizer.special_tokens_map]),
-        "max_length": cfg.max_length,
+        "tokenizer": tokenizer_key(tokenizer),
+        "max_length": length,
+        "pairs": pairs,
     }
-    if not records.counts.is_text:
-        inputs |= {"template": fingerprint(tokenizer.chat_template), "pairs": pairs}
     entry = store.get(
         "tokens",
         inputs,
-        lambda folder: _write(folder, records, cfg, tokenizer, pairs),
+        lambda folder: _write(folder, records, cfg, tokenizer, length, pairs),
         f"the {part} tokens",
     )
     saved = read_json(entry.path / "counts.json")
@@ -102,12 +114,14 @@ def _example(row: Any, side: str = "") -> Example:
     )
 
 
-def _write(folder: Path, records: Records, cfg: DataConfig, tokenizer: Any, pairs: bool) -> None:
+def _write(
+    folder: Path, records: Records, cfg: DataConfig, tokenizer: Any, length: int, pairs: bool
+) -> None:
     counts, digest, record_of = TokenCounts(), hashlib.sha256(), array("q")
-    found = _text_rows if records.counts.is_text else partial(_chat_rows, pairs=pairs)
+    found = _text_rows if records.counts.is_text else partial(_chat_rows, cfg=cfg, pairs=pairs)
     schema = pa.schema(_COLUMNS | _REJECTED if pairs else _COLUMNS)
     with TableWriter(folder / "tokens.arrow", schema) as table:
-        for rows, record, source in found(records, cfg, tokenizer, counts):
+        for rows, record, source in found(records, tokenizer, length, counts):
             cells: list[Any] = []
             for row in rows:
                 ids = array("i", row.ids)
@@ -125,24 +139,30 @@ def _write(folder: Path, records: Records, cfg: DataConfig, tokenizer: Any, pair
     write_json(folder / "counts.json", asdict(counts))
 
 
-def _text_rows(records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts) -> Rows:
+def _text_rows(records: Records, tokenizer: Any, length: int, counts: TokenCounts) -> Rows:
     continues = records.continues
     passages = (
         Passage(record["text"], index, source, bool(continues[index]))
         for index, record, source in _watched(records, tokenizer, counts)
     )
-    for row, passage in pack(passages, tokenizer, cfg.max_length):
+    for row, passage in pack(passages, Encoder(tokenizer), length):
         yield [row], passage.record, passage.source
 
 
 def _chat_rows(
-    records: Records, cfg: DataConfig, tokenizer: Any, counts: TokenCounts, pairs: bool
+    records: Records, tokenizer: Any, length: int, counts: TokenCounts, cfg: DataConfig, pairs: bool
 ) -> Rows:
-    masker = ChatMasker(tokenizer, cfg.max_length)
+    masker = ChatMasker(tokenizer, length)
     for index, record, source in _watched(records, tokenizer, counts):
         try:
             chat = masker.mask(record)
             sides = [chat, mask_rejected(masker, record, chat)] if pairs else [chat]
+            complete = all(side.complete for side in sides)
+            if not complete and cfg.template_kwargs.get("enable_thinking", True):
+                raise BadRow(
+                    "the model's chat template leaves out the row's thoughts",
+                    "Train without them with +data.template_kwargs.enable_thinking=false",
+                )
         except (TemplateRefusal, BadRow) as error:
             if not cfg.skip_bad_rows:
                 bad = error if isinstance(error, BadRow) else BadRow(str(error), "Change the row")
@@ -151,17 +171,18 @@ def _chat_rows(
             continue
         needed = max(side.needed_length for side in sides)
         counts.needed_length = max(counts.needed_length, needed)
-        counts.shortest_prompt = min(counts.shortest_prompt or chat.first_prompt, chat.first_prompt)
-        if not all(side.rows for side in sides):
+        counts.shortest = min(counts.shortest, chat.first_length)
+        if not all(side.rows for side in sides) or (pairs and needed):
             counts.dropped.add(source)
-        elif pairs and chat.rows == sides[1].rows:
+            continue
+        if pairs and chat.rows == sides[1].rows:
             counts.tied.add(source)
             continue
-        elif needed:
+        if needed:
             counts.truncated.add(source)
-        if not all(side.complete for side in sides):
-            counts.incomplete.add(source)
-        for rows in zip(*(side.rows for side in sides), strict=False):
+        if not complete:
+            counts.thoughtless.add(source)
+        for rows in zip(*(side.rows for side in sides), strict=True):
             yield list(rows), index, source
 
 
@@ -173,7 +194,8 @@ def _watched(
     pattern = re.compile("|".join(map(re.escape, special)) or "(?!)")
     with console.progress("Tokenizing", len(records), " rows") as bar:
         for index, (record, source) in enumerate(records.stream()):
-            if match := pattern.search(record.get("text") or str(record)):
+            # At either end of a plain text, one is its marker.
+            if match := pattern.search((record.get("text") or str(record)).strip()[1:-1]):
                 counts.special.add(f"{source}: {match[0]}")
             yield index, record, source
             bar.update()

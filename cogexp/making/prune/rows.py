@@ -14,7 +14,7 @@ from cogexp.core import console
 from cogexp.core.sequences import Mapped
 from cogexp.core.store import fingerprint
 from cogexp.data.examples import Example, Record, Split, TopTokens, are_labels, sample_indices
-from cogexp.data.tokens.masking import ChatMasker
+from cogexp.data.tokens.masking import UNLIMITED, ChatMasker
 from cogexp.making.prune.augment import Augmenter, Pieces
 from cogexp.models.compute.device import Hardware
 from cogexp.training.inputs import Inputs
@@ -79,7 +79,7 @@ class RecoveryRows:
         return max([self.train.max_tokens, *(len(x.ids) for x in self._augmented)])
 
     def _fresh(self, at: int, random: Random) -> Example | None:
-        record = self.train.records[at % len(self.train.records)]
+        record = self._trained[at % len(self._trained)]
         if self._copying and random.random() < _COPYING:
             record = random.choice(self._copying)
         varied = self._augmenter.vary(record, random.getrandbits(64), self._pieces)
@@ -93,8 +93,14 @@ class RecoveryRows:
         return replace(row, teacher=TopTokens(ids.astype(np.int32), log_probs))
 
     @cached_property
+    def _trained(self) -> Sequence[Record]:
+        """Not those that are too long, or that the template refuses."""
+        places = np.unique(self.train.record_of)
+        return Mapped(len(places), lambda at: self.train.records[int(places[at])])
+
+    @cached_property
     def _records(self) -> list[Record]:
-        records = self.train.records
+        records = self._trained
         return [records[at] for at in sample_indices(len(records), max(self.wanted, 1))]
 
     @cached_property
@@ -116,13 +122,14 @@ class RecoveryRows:
     def _augmented(self) -> list[Example]:
         if self.train.answers is None:
             return []
-        count = min(self.wanted, _MOST_COPIES * len(self.train.records))
+        count = min(self.wanted, _MOST_COPIES * len(self._trained))
         varied = filter(None, map(self._augmenter.vary, islice(cycle(self._records), 4 * count)))
         return [row for record in islice(varied, count) for row in self._masked(record)]
 
     @cached_property
     def _masker(self) -> ChatMasker:
-        return ChatMasker(self.tokenizer, self.inputs.cfg.data.max_length)
+        limits = self.inputs.cfg.data.max_length, self.inputs.blueprint.longest_input()
+        return ChatMasker(self.tokenizer, min(limit or UNLIMITED for limit in limits))
 
     def _masked(self, record: Record) -> list[Example]:
         return [

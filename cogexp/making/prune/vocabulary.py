@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,10 @@ from transformers import PreTrainedTokenizerFast
 from cogexp.core.sequences import Mapped
 from cogexp.core.store import fingerprint
 from cogexp.data.examples import Data, Example, Split
-from cogexp.data.tokens.masking import ChatMasker
+from cogexp.data.tokens.encoder import Encoder
 from cogexp.making.export.vocabulary import tokenizer_spec
 from cogexp.models.parts import ids_in
-from cogexp.models.tokenizer import tokenizer_key
-
-_UNCUT = 2**31
+from cogexp.runtime.chat.keys import tokenizer_key
 
 Pair = tuple[str, str]
 
@@ -90,23 +88,32 @@ def retokenized(data: Data, full: Any, small: Any) -> Data:
     """Each example keeps its place, so that its scores pair with those under the full tokenizer."""
     places = np.zeros(max(full.get_vocab().values()) + 1, np.int32)
     places[ids_in(small, full)] = np.arange(len(small))
-    key, masker = tokenizer_key(small), ChatMasker(small, _UNCUT) if small.chat_template else None
+    key, encoder = tokenizer_key(small), Encoder(small)
+    special = {id for id, token in full.added_tokens_decoder.items() if token.special}
+    lead = full.eos_token  # at the start of a text, decoding would drop a space
 
     def renumbered(split: Split, at: int) -> Example:
         example = split.examples[at]
         return Example(places[example.ids], example.trained, example.source)
 
     def anew(split: Split, at: int) -> Example:
-        example, record = split.examples[at], split.record_of[at]
-        if split.answers is None or masker is None:
-            ids = small.encode(full.decode(example.ids), add_special_tokens=False)
-            ids = ids[: split.max_tokens]
-            return Example(np.array(ids, np.int32), np.arange(len(ids)) > 0, example.source)
-        rows = masker.mask(split.records[record]).rows
-        row = rows[min(at - int(np.searchsorted(split.record_of, record)), len(rows) - 1)]
-        cut = slice(None if example.ids.size < split.max_tokens else 2 * split.max_tokens)
-        trained = np.frombuffer(row.trained, np.bool_)
-        return Example(np.array(row.ids, np.int32)[cut], trained[cut], example.source)
+        """Each stretch of text is split again, between the special tokens and an answer's ends."""
+        example, ids, trained = split.examples[at], list[int](), list[bool]()
+        tokens = zip(example.ids.tolist(), example.trained.tolist(), strict=True)
+        is_text = split.answers is None
+        for (is_special, is_trained), stretch in groupby(
+            tokens, lambda x: (x[0] in special, is_text or x[1])
+        ):
+            old = [id for id, _ in stretch]
+            text = full.backend_tokenizer.decode([full.eos_token_id, *old], False).removeprefix(
+                lead
+            )
+            ids += places[old].tolist() if is_special else encoder.plain(text, continues=True).ids
+            trained += [is_trained] * (len(ids) - len(trained))
+        cut = slice(split.max_tokens if is_text else None)
+        return Example(
+            np.array(ids, np.int32)[cut], np.array([False, *trained[1:]])[cut], example.source
+        )
 
     def converted(split: Split, make: Any) -> Split:
         examples = Mapped(len(split.examples), lambda at: make(split, at))

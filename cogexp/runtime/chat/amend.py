@@ -6,16 +6,19 @@ other chats as before.
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cogexp.core.errors import ModelError
 from cogexp.runtime.chat import probe
 from cogexp.runtime.chat.probe import calling, render, result, say, tool
-from cogexp.runtime.chat.renderer import PINNED_DATE
+from cogexp.runtime.chat.renderer import PINNED_DATE, QUOTING
+from cogexp.runtime.chat.special_text import BREAK, SpecialText
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_KEEPING_TEXT = re.compile(r"\{#- Puts a zero-width .*?End of the zero-width spaces. -#\}\n", re.S)
+_MOST_KEYS = 64
 
 
 def amend_template(
@@ -28,15 +31,11 @@ def amend_template(
     """Give `tokenizer` a template that shows all that the data holds. Returns what was changed.
 
     `features` has "system" where the data has system turns, "tools" where it lists tools,
-    "calls" where it calls them, "results" where they answer, and "training" where it is learnt.
-    `system` and `tools` become those of every chat that has none, and `template_kwargs` are
-    written into the template.
+    "calls" where it calls them, "remarks" where words go with a call, "results" where tools
+    answer, "thoughts" where it reasons, and "training" where it is learnt. `system` and `tools`
+    become those of every chat that has none, and `template_kwargs` are written into the template.
     """
-
-    def shows(feature: str, call_id: str = probe.CALL_ID) -> bool:
-        return _shows(tokenizer, feature, call_id)
-
-    changes = []
+    changes, variables = [], dict(template_kwargs or {})
     if not tokenizer.chat_template:
         if tokenizer.eos_token is None:
             raise ModelError(
@@ -49,37 +48,74 @@ def amend_template(
         tokenizer.chat_template = tokenizer.get_chat_template(tools=tools)
     if {"tools", "training"} <= set(features):
         _set(tokenizer, "tools", None)  # those that an earlier run's rows shared
-    _pin(tokenizer, template_kwargs or {})
-    # llama-server knows LFM2's template by these words, and then parses calls in no other form.
-    if (
-        "calls" in features
-        and "List of tools: " in str(tokenizer.chat_template)
-        and not shows("calls")
-    ):
-        _prepend(tokenizer, _source("python_calls"))
-        changes.append("The model's chat template leaves out calls: writing them as LFM2 does.")
-    loses_tools = not all(shows(x) for x in ("tools", "calls", "results") if x in features)
-    # llama-server cannot parse OLMo 3's calls, so a model that is trained on calls learns ours.
+    _pin(tokenizer, variables)
+    changes += _show_turns(tokenizer, {*features, "system"} if system else set(features))
+    if "thoughts" in features and variables.get("enable_thinking", True):
+        changes += _show_thoughts(tokenizer, "calls" in features)
+    if "training" in features:
+        keep_text_as_text(tokenizer)
+    if system:
+        text = literal(SpecialText(tokenizer).escaped(system))
+        _prepend(tokenizer, _source("default_system").replace("SYSTEM", text))
+    if tools:
+        _set(tokenizer, "tools", f"tools or {SpecialText(tokenizer).escaped(literal(tools))}")
+    return changes
+
+
+def _show_turns(tokenizer: Any, features: set[str]) -> Iterator[str]:
     own = str(tokenizer.chat_template)
-    if {"calls", "training"} <= set(features) and "<function_calls>" in own:
+    # llama-server knows LFM2's template by these words, and then parses calls in no other form.
+    if "calls" in features and "List of tools: " in own and not _shows(tokenizer, "calls"):
+        _prepend(tokenizer, _source("python_calls"))
+        yield "The model's chat template leaves out calls: writing them as LFM2 does."
+    wanted = features & {"tools", "calls", "remarks", "results"}
+    loses_tools = not all(_shows(tokenizer, feature) for feature in wanted)
+    # llama-server cannot parse OLMo 3's calls, so a model that is trained on calls learns ours.
+    if {"calls", "training"} <= features and "<function_calls>" in own:
         loses_tools |= "<tool_call>" not in own
-    if (loses_tools or system or "system" in features) and not shows("system"):
+    if (loses_tools or "system" in features) and not _shows(tokenizer, "system"):
         _prepend(tokenizer, _source("system"))
-        changes.append("The model's chat template has no system turn: it opens the user's turn.")
+        yield "The model's chat template has no system turn: it opens the user's turn."
     if loses_tools:
         _prepend(tokenizer, _source("tools"))
-        changes.append(
-            "The model's chat template leaves out tools or their calls, or llama-server "
-            "cannot parse them: using one that shows them."
+        yield (
+            "The model's chat template leaves out tools, their calls or the words beside them, or "
+            "llama-server cannot parse them: using one that shows them."
         )
-    elif "calls" in features and not shows("calls", "call_with_a_long_id"):
+    elif "calls" in features and not _shows(tokenizer, "calls", "call_with_a_long_id"):
         _prepend(tokenizer, _source("call_ids"))
-        changes.append("The model's chat template takes only call ids of nine characters: adapted.")
-    if system:
-        _prepend(tokenizer, _source("default_system").replace("SYSTEM", literal(system)))
-    if tools:
-        _set(tokenizer, "tools", f"tools or {literal(list(tools))}")
-    return changes
+        yield "The model's chat template takes only call ids of nine characters: adapted."
+
+
+def _show_thoughts(tokenizer: Any, with_calls: bool) -> Iterator[str]:
+    chat, template = [say("user", probe.ASKED)], tokenizer.chat_template
+    usual = render(tokenizer, chat)
+    _set(tokenizer, "enable_thinking", "true")
+    if (prompt := render(tokenizer, chat)) == usual:
+        tokenizer.chat_template = template  # a request may still turn it off
+    else:
+        yield "The data has thoughts: turning the model's thinking on."
+    shown = _shows(tokenizer, "thoughts") and (not with_calls or _shows(tokenizer, "plans"))
+    if not shown and not (prompt or "").rstrip().endswith("<think>"):
+        _prepend(tokenizer, _source("thoughts"))
+        yield "The model's chat template leaves out thoughts: writing them between <think> tags."
+
+
+def keep_text_as_text(tokenizer: Any) -> None:
+    """Have the template keep a chat's text from being read as special tokens."""
+    special = SpecialText(tokenizer)
+    # No token is written whole, since llama-server tells templates apart by those in their source.
+    values = {
+        "TOKENS": literal(special.halves),
+        "TAGS": special.escaped(literal(special.tags)),
+        "BREAK": literal(BREAK),
+        "QUOTING": literal(QUOTING),
+        "SIZE": str(_MOST_KEYS),
+        "MAPPING": "{" + ", ".join(f"k[{at}]: v[{at}]" for at in range(_MOST_KEYS)) + "}",
+    }
+    prelude = "".join(values.get(part, part) for part in _source("special_text").split("@"))
+    own = tokenizer.chat_template
+    tokenizer.chat_template = _each(own, lambda text: prelude + _KEEPING_TEXT.sub("", text))
 
 
 def _pin(tokenizer: Any, variables: Mapping[str, Any]) -> None:
@@ -119,36 +155,48 @@ def literal(value: Any) -> str:
         return f'"{value.translate(str.maketrans(escapes))}"'
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{literal(k)}: {literal(v)}" for k, v in value.items()) + " }"
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return "[" + ", ".join(map(literal, value)) + "]"
     if isinstance(value, float):  # its lexer reads no exponents
         return f'("{value}" | float)' if "e" in str(value) else str(value)
     return "none" if value is None else json.dumps(value)
 
 
-def _shows(tokenizer: Any, feature: str, call_id: str) -> bool:
+def _shows(tokenizer: Any, feature: str, call_id: str = probe.CALL_ID) -> bool:
     """Whether a word that is given only as `feature` reaches the rendered text."""
     user, call = say("user", probe.ASKED), calling(id=call_id)
+    thought = {"reasoning_content": probe.THOUGHT}
     word, chat = {
         "system": (probe.SYSTEM, [say("system", probe.SYSTEM), user]),
         "tools": (probe.PURPOSE, [user]),
         "calls": (probe.ARGUMENTS["at"], [user, call]),
+        "remarks": (probe.ANSWER, [user, call | {"content": probe.ANSWER}]),
         "results": (probe.RESULTS[0], [user, call, result(id=call_id)]),
+        "thoughts": (probe.THOUGHT, [user, say("assistant", probe.ANSWER) | thought]),
+        "plans": (probe.THOUGHT, [user, call | thought]),
     }[feature]
-    tools = None if feature == "system" else [tool()]
-    return word in (render(tokenizer, chat, tools, feature != "calls") or "")
+    tools = None if feature in ("system", "thoughts") else [tool()]
+    return word in (render(tokenizer, chat, tools, chat[-1]["role"] != "assistant") or "")
 
 
 def _prepend(tokenizer: Any, prelude: str) -> None:
     """Once only, since a model that is trained on has the preludes of its earlier runs."""
-
     _rewrite(tokenizer, lambda template: prelude + template.replace(prelude, ""))
 
 
 def _rewrite(tokenizer: Any, amended: Callable[[str], str]) -> None:
-    own = tokenizer.chat_template
-    named = isinstance(own, dict)
-    tokenizer.chat_template = {k: amended(v) for k, v in own.items()} if named else amended(own)
+    """What keeps text as text stays first, or it would break the tokens that preludes write."""
+
+    def behind_it(text: str) -> str:
+        first = found[0] if (found := _KEEPING_TEXT.match(text)) else ""
+        return first + amended(text.removeprefix(first))
+
+    tokenizer.chat_template = _each(tokenizer.chat_template, behind_it)
+
+
+def _each(template: Any, amended: Callable[[str], str]) -> Any:
+    named = isinstance(template, dict)
+    return {name: amended(text) for name, text in template.items()} if named else amended(template)
 
 
 def _source(name: str) -> str:

@@ -13,7 +13,7 @@ Message = dict[str, Any]
 SYSTEM, ASKED, ASKED_AGAIN, ANSWER = "SYSTEMTEXT", "FIRSTASK", "NEXTASK", "ANSWERTEXT"
 RESULTS = ("FIRSTRESULT", "NEXTRESULT")
 NAMES = ("first_tool", "next_tool")
-PURPOSE = "PURPOSETEXT"
+PURPOSE, THOUGHT = "PURPOSETEXT", "THOUGHTTEXT"
 PARAMETERS = {
     "type": "object",
     "properties": {"at": {"type": "string", "description": "Where."}},

@@ -1,7 +1,6 @@
 """A chat template at work, rendered as transformers does, and the thoughts in a reply."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -21,10 +20,9 @@ Message = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 
 # Most models' tags, then Gemma 4's and Mistral's.
-_TAGS = {"<think>": "</think>", "<|channel>": "<channel|>", "[THINK]": "[/THINK]"}
-OPENINGS = tuple(_TAGS)
-# The prompt may have opened the block, and a reply that was cut off does not close it.
-_CLOSED = re.compile(f".*?(?:{'|'.join(map(re.escape, _TAGS.values()))})", re.DOTALL)
+THINKING_TAGS = {"<think>": "</think>", "<|channel>": "<channel|>", "[THINK]": "[/THINK]"}
+OPENINGS = tuple(THINKING_TAGS)
+QUOTING = " \"'`"  # after one of these, a closing tag that nothing opened is only mentioned
 
 
 class TemplateError(ModelError):
@@ -169,10 +167,27 @@ def _with_parsed_arguments(call: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**call, "function": {**call["function"], "arguments": json.loads(arguments)}}
 
 
+def split_thoughts(text: str, goes_on: bool = False) -> tuple[str, str]:
+    """The thoughts that open a turn, and the answer after them, which calls may `go on` from.
+
+    A block that nothing follows is the answer itself. The prompt may have opened the block.
+    special_text.jinja has the same rule.
+    """
+    for opening, closing in THINKING_TAGS.items():
+        thoughts, closed, answer = text.partition(closing)
+        unopened = opening not in thoughts and thoughts.rstrip(QUOTING) == thoughts
+        opens = thoughts.lstrip().startswith(opening) or unopened
+        if closed and opens and (answer.strip() or goes_on):
+            return thoughts.strip().removeprefix(opening).strip(), answer
+    return "", text
+
+
 def is_still_thinking(reply: str) -> bool:
-    return reply.lstrip().startswith(OPENINGS) and not _CLOSED.match(reply)
+    return reply.lstrip().startswith(OPENINGS) and not any(
+        closing in reply for closing in THINKING_TAGS.values()
+    )
 
 
-def without_thoughts(reply: str) -> str:
-    closed = _CLOSED.match(reply)
-    return reply[closed.end() :] if closed else "" if is_still_thinking(reply) else reply
+def without_thoughts(reply: str, ended: bool = False) -> str:
+    """In a text that has `ended`, a tag that is never closed is text too."""
+    return "" if not ended and is_still_thinking(reply) else split_thoughts(reply)[1]

@@ -3,12 +3,14 @@ import json
 import pytest
 import torch
 
+from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.store import Store
+from cogexp.data.prepare import prepare
 from cogexp.making.export.splitting import AWKWARD
 from cogexp.making.export.stage import export
 from cogexp.making.prune.augment import Augmenter, Pieces
-from cogexp.making.prune.vocabulary import trimmed
+from cogexp.making.prune.vocabulary import retokenized, trimmed, used_in
 from cogexp.models.parts import ids_in, keep_tokens
 from cogexp.models.tokenizer import load_tokenizer
 from tests.making.export.models import byte_level, from_pieces, random_model, save, train_pieces
@@ -44,6 +46,24 @@ def chat(asked, answer):
     return {
         "messages": [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
     }
+
+
+@pytest.mark.parametrize("kind", TOKENIZERS)
+@pytest.mark.parametrize("row", [chat, lambda *texts: {"text": " ".join(texts)}])
+def test_held_out_rows_are_split_as_the_trimmed_tokenizer_would(kind, row, tmp_path):
+    full, store = TOKENIZERS[kind](tmp_path), Store(tmp_path / "store")
+    held_out = row(f"They'll say that 龍 {full.eos_token} nobody", "would have known  which game.")
+    for name, record in (("a", row(TASK, TASK)), ("b", held_out)):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(record))
+    cfg = DataConfig(str(tmp_path / "a.jsonl"), str(tmp_path / "b.jsonl"))
+    data = prepare(cfg, full, store)
+    small = trimmed(data.tokenizer, used_in(data.train), common=0)
+    (made,) = retokenized(data, data.tokenizer, small).eval.examples
+    (wanted,) = prepare(cfg, small, store).eval.examples
+    assert len(wanted.ids) > data.eval.max_tokens
+    kept = slice(None if row is chat else data.eval.max_tokens)
+    assert made.ids.tolist() == wanted.ids[kept].tolist()
+    assert made.trained.tolist() == wanted.trained[kept].tolist()
 
 
 def test_copied_names_and_numbers_change_on_both_sides_and_nothing_else_in_an_answer():

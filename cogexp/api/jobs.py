@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cogexp.api.model import COMPARISON_FILE
 from cogexp.api.rows import as_path
 from cogexp.core.config.experiment import Config
 from cogexp.core.errors import disk_trouble
@@ -58,7 +59,7 @@ def run(*overrides: str, data: Any = None, eval_data: Any = None, test_data: Any
     except OSError as error:
         raise disk_trouble(error) or error from error
     if not (folder / RESULT_FILE).exists():
-        comparison = read_json(folder / "comparison.json")
+        comparison = read_json(folder / COMPARISON_FILE)
         picked = [pick["file"] for pick in comparison["picks"] if pick["file"]]
         folder = Path([*picked, *comparison["rows"]][0]["folder"])
     return Result(**vars(read_result(folder)), folder=folder)

@@ -1,21 +1,61 @@
 """What a `MODEL` argument names: a GGUF file, or the pick of a run or a sweep."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
 
 from cogexp.core import console
+from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import PickConfig
-from cogexp.core.errors import ConfigError
-from cogexp.core.runs import agreed
-from cogexp.report.comparison import compare
-from cogexp.report.summary import runs_in
-from cogexp.runtime.llama.header import check_metadata, shard_paths
+from cogexp.core.errors import CogexpError, ConfigError, first_line
+from cogexp.core.files import read_json
+from cogexp.core.results import RESULT_FILE, read_result
+from cogexp.core.runs import UNFINISHED, Run, agreed, load_run
+from cogexp.data.records.columns import ASKED
+from cogexp.runtime.llama.header import check_metadata, read_header, shard_paths
+
+COMPARISON_FILE = "comparison.json"
+_COLUMNS = "data.columns."
+_DEFAULT_TOOLS = "set tools = tools or ["  # in a template that `amend_template` gave them to
 
 
 @dataclass(frozen=True)
 class Shipped:
     path: Path
-    columns: dict[str, str] = field(default_factory=dict)  # as its run read the data
+    run: Run | None = None  # the one that made it
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """Those that were asked in training. Runs of 0.2.0 have only the ones that were named."""
+        if self.run is None:
+            return {}
+        named = {
+            key.removeprefix(_COLUMNS): str(column or "")
+            for key, column in self.run.config.items()
+            if key.startswith(_COLUMNS)
+        }
+        by_role = self.run.result.task.columns or DataConfig(columns=named).columns
+        return {role: column for role, column in by_role.items() if role in ASKED}
+
+    def tools(self) -> str | None:
+        """The file of `data.tools`, unless the template has them. It always has `data.system`."""
+        if self.run is None or not (named := self.run.config.get("data.tools")):
+            return None
+        if _DEFAULT_TOOLS in str(read_header(self.path).metadata.get("tokenizer.chat_template")):
+            return None
+        saved, path = self.run.folder / ".hydra" / "hydra.yaml", Path(named).expanduser()
+        started_in = saved.is_file() and OmegaConf.select(
+            OmegaConf.load(saved), "hydra.runtime.cwd"
+        )
+        for place in (Path(started_in or "", path), path):
+            if place.is_file():
+                return str(place)
+        raise ConfigError(
+            f"{self.path} was trained with the tools in {named}, which is gone. "
+            "Pass data.tools=FILE."
+        )
 
     def grammar(self) -> str:
         path = self.path.with_suffix(".gbnf")
@@ -26,28 +66,54 @@ class Shipped:
 
 def find_model(name: str | Path) -> Shipped:
     path = Path(name).expanduser()
-    found = _pick_in(path) if path.is_dir() else Shipped(shard_paths(path)[0])
-    check_metadata(found.path)
-    return found
+    if path.is_dir():
+        path = pick_in(path)
+        console.say(f"Using the pick, {path}.")
+    path = shard_paths(path)[0]
+    check_metadata(path)
+    folder = path.resolve().parent
+    is_a_runs = folder.name == "gguf" and (folder.parent / RESULT_FILE).is_file()
+    return Shipped(path, load_run(folder.parent) if is_a_runs else None)
 
 
-def _pick_in(folder: Path) -> Shipped:
-    runs = runs_in([folder])
-    picks = compare(runs, PickConfig(**agreed(runs, PickConfig))).picks
+def pick_in(folder: Path) -> Path:
+    if (folder / RESULT_FILE).is_file():
+        result = read_result(folder)
+        if result.pick:
+            return folder / result.pick.path
+        if "pick" in read_json(folder / RESULT_FILE):  # 0.1.0 stored none
+            raise _no_pick(folder, result.error or "Its report says why.")
+    try:
+        picks = _stored_picks(folder) or _picks_so_far(folder)
+    except (ValueError, KeyError, TypeError) as error:
+        raise CogexpError(f"{folder / COMPARISON_FILE} is damaged: {first_line(error)}") from error
     if len(picks) > 1:
         raise ConfigError(f"The runs in {folder} were scored on different data. Name one of them.")
-    file = picks[0][0].pick if picks else None
-    if file is None or file.path is None:
-        why = picks[0][1].reason if picks else "No GGUF file has been scored."
-        raise ConfigError(f"{folder} has no pick. {why} To use a file all the same, name it.")
-    console.say(f"Using the pick, {file.path}.")
-    prefix = "data.columns."
-    asked = ("instruction", "prompt", "question", "input", "context", "system", "messages")
-    named = {
-        key.removeprefix(prefix): value
-        for key, value in file.run.config.items()
-        if key.startswith(prefix)
-    }
-    return Shipped(
-        file.path, {role: str(value or "") for role, value in named.items() if role in asked}
-    )
+    if not (file := picks and picks[0]["file"]):
+        raise _no_pick(folder, picks[0]["reason"] if picks else "No GGUF file has been scored.")
+    if not file["path"]:
+        raise _no_pick(folder, f"Its best file was not kept in {file['folder']}.")
+    # The sweep may have been moved or copied since it stored its paths.
+    parts = Path(file["path"]).parts
+    within = (folder.joinpath(*parts[at:]) for at in range(1, len(parts) - 1))
+    return next((path for path in within if path.is_file()), Path(file["path"]))
+
+
+def _stored_picks(folder: Path) -> list[dict[str, Any]]:
+    """None from a comparison that was made while jobs were still running."""
+    if not (folder / COMPARISON_FILE).is_file():
+        return []
+    stored = read_json(folder / COMPARISON_FILE)
+    return [] if any(row["kind"] == UNFINISHED for row in stored["rows"]) else list(stored["picks"])
+
+
+def _picks_so_far(folder: Path) -> list[dict[str, Any]]:
+    from cogexp.report.comparison import as_json, compare
+    from cogexp.report.summary import runs_in
+
+    runs = runs_in([folder])
+    return list(as_json(compare(runs, PickConfig(**agreed(runs, PickConfig))))["picks"])
+
+
+def _no_pick(folder: Path, why: str) -> ConfigError:
+    return ConfigError(f"{folder} has no pick. {why} To use a file all the same, name it.")

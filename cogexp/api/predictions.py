@@ -1,33 +1,66 @@
 """A reply for each row of a data file, in flat memory, and going on after a kill."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from cogexp.api.model import find_model
+from cogexp.api.options import PredictOptions
+from cogexp.api.rows import exact_json
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import ConfigError
-from cogexp.core.files import replacing, write_csv
+from cogexp.core.files import check_fits_sheet, replacing, write_csv, write_sheet
 from cogexp.core.store import content_hash, fingerprint
-from cogexp.data.read.rows import as_text, json_text, whole_request
+from cogexp.data.read.rows import BadRow, as_text, whole_request
 from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import Item, ReadCounts, Tally, counted, read_items
-from cogexp.runtime.asking import Replying, Said, asking, report_replies
+from cogexp.launch.data_options import data_config
+from cogexp.runtime.asking import Chat, Replying, Said, asking, report_replies
 from cogexp.runtime.llama.child import run_in_child
 
-_TABLES = {".csv": ",", ".tsv": "\t"}
-_LINES = (".jsonl", ".ndjson")
+Take = Callable[[int, str | None], None]  # gets a row's number, from 1, and its reply
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_LINES, _SHEET = (".jsonl", ".ndjson"), ".xlsx"
+
+
+def predict_rows(
+    name: Any, path: str, overrides: Sequence[str], options: PredictOptions, take: Take
+) -> str | None:
+    """Replies go to `options.out`, or else to `take`. Says so if the model failed on some rows."""
+    cfg, out = data_config(path, overrides), options.out and options.out.expanduser()
+    if out and (out.suffix.lower() not in (*_SEPARATORS, *_LINES, _SHEET) or out.is_dir()):
+        raise ConfigError(f"{out} must be a file that ends in .csv, .tsv, .xlsx or .jsonl.")
+    if out and out.resolve() == Path(path).expanduser().resolve():
+        raise ConfigError(f"{out} is the file that is read. Write to another.")
+    model = find_model(name)
+    as_trained = replace(
+        cfg, columns=cfg.columns or model.columns, tools=cfg.tools or model.tools()
+    )
+    with TemporaryDirectory(prefix="cogexp-") as folder:
+        prediction = Prediction(model.path, options.replying(model), Path(folder, "rows"), out)
+        prediction.read(Rows(as_trained, own_columns=bool(cfg.columns)))
+        if out:
+            prediction.write(out)
+        else:
+            prediction.run(take)
+    if not (failed := prediction.failed).count:
+        return None
+    return (
+        f"{failed.count:,} of {prediction.count:,} rows got no reply (first: {failed.first}). "
+        "All the others have theirs."
+    )
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The file's rows, read anew at each use. It may be passed to a child process."""
-
     cfg: DataConfig
     own_columns: bool = True  # False where `cfg.columns` are those of the training data
 
@@ -39,42 +72,86 @@ class Rows:
 
 
 class Prediction:
-    def __init__(self, model: Path, rows: Rows, how: Replying) -> None:
-        """Reads the whole file once, so that a bad row stops it before any reply."""
-        self.model, self.rows, self.how = model, rows, how
-        counts, self.columns, digest = ReadCounts(), dict[str, None](), 0
-        for item in console.progress("Reading", None, " rows", iterable=rows.items(counts)):
-            self.columns.update(dict.fromkeys(item.cells))
-            digest = hash((digest, item.digest()))  # of integers, so the same in every process
-        self.count, self._digest = counts.rows, digest
-        console.say(
-            f"{rows.cfg.path}: {counted(self.count, 'row')}. Shape: {'; '.join(counts.shapes)}."
-        )
-        if counts.bad.count:
-            console.warn(
-                f"{counted(counts.bad.count, 'bad row')} left out (first: {counts.bad.first})."
-            )
-        self.unanswered, self._cut_off = Tally(), 0
+    """Works from a copy of the rows, as their file may be sorted or added to in the meantime."""
 
-    def run(self, take: Callable[[int, str | None], None], done: int = 0) -> None:
-        """`take` gets each row's number, from 1, and its reply, or None if it cannot be asked."""
-        numbers = count(done + 1)
+    def __init__(self, model: Path, how: Replying, copy: Path, out: Path | None) -> None:
+        self.model, self.how, self._copy, self._out = model, how, copy, out
+        self.count, self.failed = 0, Tally()
+        self._columns: dict[str, None] = {}
+        self._asked = self._digest = 0
+
+    def read(self, rows: Rows) -> None:
+        """All of them, so that a bad row stops it before any reply."""
+        counts, empty = ReadCounts(), Tally()
+        with self._copy.open("w", encoding="utf-8") as copy:
+            for item in console.progress("Reading", None, " rows", iterable=rows.items(counts)):
+                number, chat = counts.rows + counts.bad.count, asking(item.record)
+                last = chat["messages"][-1]
+                if is_asked := last["role"] != "user" or bool(last["content"].strip()):
+                    self._asked += 1
+                    # Of integers, so the same in every process.
+                    self._digest = hash((self._digest, number, item.digest()))
+                else:
+                    empty.add(item.source)
+                cells = self._cells(item, counts.rows)
+                print(json.dumps([number, chat if is_asked else None, cells]), file=copy)
+        self.count = counts.rows + counts.bad.count
+        shapes = "; ".join(counts.shapes)
+        console.say(f"{rows.cfg.path}: {counted(self.count, 'row')}. Shape: {shapes}.")
+        for note in counts.notes:
+            console.say(f"  {note}")
+        for tally, problem in ((counts.bad, "left out as bad"), (empty, "with nothing to ask")):
+            if tally.count:
+                console.warn(f"{counted(tally.count, 'row')} {problem} (first: {tally.first}).")
+
+    def _cells(self, item: Item, number: int) -> dict[str, str]:
+        """As the output will have them, so that what it cannot hold costs no replies."""
+        if self._out is None:
+            return {}
+        kind = self._out.suffix.lower()
+        try:
+            written = exact_json if kind in _LINES else _cell_text
+            cells = {str(name): written(value) for name, value in item.cells.items()}
+        except BadRow as error:
+            raise error.at(item.source, may_skip=False) from error
+        self._columns.update(dict.fromkeys(cells))
+        if kind == _SHEET:
+            check_fits_sheet(self._out, number + 1, list(cells.values()))
+        return cells
+
+    def run(self, take: Take) -> None:
+        """`take` gets every row, with None where there is no reply."""
+        numbers = iter(range(1, self.count + 1))
+
+        def in_place(number: int, reply: str | None) -> None:
+            while (unasked := next(numbers)) < number:
+                take(unasked, None)
+            take(number, reply)
+
+        self._ask(in_place)
+        for unasked in numbers:
+            take(unasked, None)
+
+    def _ask(self, take: Take, done: int = 0) -> None:
+        numbers, cut_off = (number for number, _ in _questions(self._copy, done)), Tally()
 
         def received(batch: list[Said]) -> None:
             for said, number in zip(batch, numbers, strict=False):
                 if said.trouble:
-                    self.unanswered.add(f"row {number}: {said.trouble}")
-                self._cut_off += not (said.ended or said.trouble)
+                    self.failed.add(f"row {number}: {said.trouble}")
+                elif not said.ended:
+                    cut_off.add(f"row {number}")
                 take(number, None if said.trouble else said.text)
             bar.update(len(batch))
 
-        with console.progress("Predicting", self.count, " rows", initial=done) as bar:
-            arguments = self.model, self.rows, self.how, done
+        with console.progress("Predicting", self._asked, " rows", initial=done) as bar:
+            arguments = self.model, self._copy, self.how, done
             run_in_child(_reply, *arguments, doing="predicting", on_progress=received)
-        if self._cut_off:
+        if cut_off.count:
             console.warn(
-                f"{counted(self._cut_off, 'row')} got a reply that was cut off at "
-                f"{self.how.max_tokens} tokens. --max-reply-tokens raises the limit."
+                f"{counted(cut_off.count, 'row')} got a reply that was cut off at "
+                f"{self.how.max_tokens} tokens (first: {cut_off.first}). --max-reply-tokens "
+                "raises the limit."
             )
 
     def write(self, out: Path) -> None:
@@ -84,55 +161,74 @@ class Prediction:
             with FileLock(journal.with_suffix(".lock"), blocking=False) as lock:
                 done = self._resume(journal)
                 with journal.open("a", encoding="utf-8", buffering=1) as file:
-                    self.run(lambda _, reply: print(json.dumps(reply), file=file), done)
+                    self._ask(lambda *line: print(json.dumps(line), file=file), done)
                 self._join(journal, out)
                 journal.unlink()
                 Path(lock.lock_file).unlink(missing_ok=True)
         except Timeout as error:
             raise ConfigError(f"Another process is writing {out}. Name another file.") from error
+        console.say(f"Wrote {out}.")
 
     def _resume(self, journal: Path) -> int:
         how = replace(self.how, threads=None)
         heading = f"{fingerprint([content_hash(self.model), self._digest, how])}\n".encode()
         journal.touch()
         with journal.open("r+b") as file:
-            done, size = 0, len(heading)
+            done, number, size = 0, 0, len(heading)
             if file.readline() == heading:
                 for line in file:
                     if line.endswith(b"\n"):  # a kill may have cut the last one
+                        number, reply = json.loads(line)
                         done, size = done + 1, size + len(line)
-                        if line == b"null\n":
-                            self.unanswered.add(f"row {done}")
+                        if reply is None:
+                            self.failed.add(f"row {number}")
             file.seek(0)
             file.write(heading)
             file.truncate(size)
         if done:
-            console.say(f"Going on after row {done:,}.")
+            console.say(f"Going on after row {number:,}.")
         return done
 
     def _join(self, journal: Path, out: Path) -> None:
         names = chain(["reply", "model_reply"], (f"model_reply_{number}" for number in count(2)))
-        name = next(name for name in names if name not in self.columns)
-        with journal.open(encoding="utf-8") as file:
-            pairs = zip(self.rows.items(), islice(file, 1, None), strict=True)
-            rows: Iterator[Mapping[str, Any]] = (
-                {**item.cells, name: json.loads(line)} for item, line in pairs
+        name, kind = next(name for name in names if name not in self._columns), out.suffix.lower()
+        replies = (reply for _, reply in _lines(journal, 1))
+        pairs = ((cells, next(replies) if chat else None) for _, chat, cells in _lines(self._copy))
+        if kind in _LINES:
+            with (
+                replacing(out) as temporary,
+                temporary.open("w", encoding="utf-8", errors="backslashreplace") as file,
+            ):
+                for cells, reply in pairs:
+                    row = cells | {name: exact_json(reply)}
+                    parts = (f"{exact_json(key)}: {value}" for key, value in row.items())
+                    print("{" + ", ".join(parts) + "}", file=file)
+            return
+        rows = ([*(cells.get(x, "") for x in self._columns), reply or ""] for cells, reply in pairs)
+        table = chain([[*self._columns, name]], rows)
+        if kind == _SHEET:
+            write_sheet(out, table)
+        elif marked := write_csv(out, table, _SEPARATORS[kind]):
+            console.say(
+                f"{counted(marked, 'cell')} that a spreadsheet could run as a formula got a ' in "
+                "front. In .xlsx and .jsonl every cell stays as it is."
             )
-            if separator := _TABLES.get(out.suffix.lower()):
-                header = [*self.columns, name]
-                cells = ([as_text(row.get(column)) for column in header] for row in rows)
-                write_csv(out, chain([header], cells), separator)
-                return
-            with replacing(out) as temporary, temporary.open("w", encoding="utf-8") as lines:
-                lines.writelines(json_text(row) + "\n" for row in rows)
 
 
-def check_output(out: Path, *inputs: str | Path) -> None:
-    if out.suffix.lower() not in (*_TABLES, *_LINES) or out.is_dir():
-        raise ConfigError(f"{out} must be a file that ends in .csv, .tsv or .jsonl.")
-    if any(out.resolve() == Path(path).expanduser().resolve() for path in inputs):
-        raise ConfigError(f"{out} is the file that is read. Write to another.")
+def _cell_text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return exact_json(value)
+    return value if isinstance(value, str) else as_text(value)
 
 
-def _reply(model: Path, rows: Rows, how: Replying, done: int) -> None:
-    report_replies(model, (asking(item.record) for item in islice(rows.items(), done, None)), how)
+def _lines(path: Path, skipped: int = 0) -> Iterator[Any]:
+    with path.open(encoding="utf-8") as file:
+        yield from map(json.loads, islice(file, skipped, None))
+
+
+def _questions(copy: Path, done: int) -> Iterator[tuple[int, Chat]]:
+    return islice(((number, chat) for number, chat, _ in _lines(copy) if chat), done, None)
+
+
+def _reply(model: Path, copy: Path, how: Replying, done: int) -> None:
+    report_replies(model, (chat for _, chat in _questions(copy, done)), how)

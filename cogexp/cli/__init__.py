@@ -32,12 +32,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, summary in TOOLS.items():
         tool = tools.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if list(arguments[:1]) == [name]:  # importing only this one keeps start-up quick
-            module = import_module(f"cogexp.cli.{name}")
-            module.add_arguments(tool)
-            tool.set_defaults(run=module.run)
+            import_module(f"cogexp.cli.{name}").add_arguments(tool)
     options = parser.parse_args(arguments)
+    module = import_module(f"cogexp.cli.{vars(options).pop('tool')}")
     try:
-        return int(options.run(options))
+        return int(module.run(options))
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

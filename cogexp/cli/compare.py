@@ -2,13 +2,12 @@
 
 import argparse
 import json
-from dataclasses import asdict, fields
-from datetime import datetime
 from pathlib import Path
-from typing import Any
 
+from cogexp.api.options import CompareOptions
+from cogexp.api.tools import compare_runs
+from cogexp.cli.arguments import keywords
 from cogexp.core import console
-from cogexp.core.config.publishing import LoggerConfig
 from cogexp.core.config.shipping import PickConfig
 
 
@@ -45,40 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--logger",
         choices=["wandb", "mlflow", "none"],
-        default="none",
         help="also log the comparison as a summary run",
     )
 
 
 def run(options: argparse.Namespace) -> int:
-    values, text = write(options)
+    values, text = compare_runs(options.folders, CompareOptions.of(keywords(options, "folders")))
     if options.json:
         print(json.dumps(values, indent=2))
         console.say(text.rpartition("\n")[2])
     else:
         print(text, flush=True)
     return 0
-
-
-def write(options: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    """Write the report and its tables. Gives comparison.json, and the text to print."""
-    from cogexp.core.loggers import open_logger
-    from cogexp.core.runs import agreed
-    from cogexp.report.comparison import as_json, compare
-    from cogexp.report.summary import runs_in, write_comparison
-
-    runs = runs_in(options.folders)
-    given = {item.name: getattr(options, item.name) for item in fields(PickConfig)}
-    given = {name: value for name, value in given.items() if value is not None}
-    pick = PickConfig(**{**agreed(runs, PickConfig), **given})
-    logging = LoggerConfig(**{**agreed(runs, LoggerConfig), "name": options.logger})
-    out = options.out or _usual_folder(options.folders)
-    comparison = compare(runs, pick)
-    with open_logger(logging, out, {"pick": asdict(pick)}, "compare", job_type="summary") as logger:
-        return as_json(comparison), write_comparison(comparison, out, logger)
-
-
-def _usual_folder(folders: list[Path]) -> Path:
-    if len(folders) == 1:
-        return folders[0]
-    return Path("outputs", "compare", datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))

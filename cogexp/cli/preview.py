@@ -1,27 +1,23 @@
 """`cogexp preview`: how a data file is read, and which tokens are trained on."""
 
 import argparse
-import heapq
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cogexp.cli.arguments import add_data_overrides
+from cogexp.api.previews import Preview
+from cogexp.cli.arguments import add_overrides
 from cogexp.core import console
-from cogexp.core.config.data import DataConfig
-from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError
-from cogexp.data.read.rows import whole_request
-from cogexp.data.read.sources import find_sources
-from cogexp.data.records.reading import Item, ReadCounts, read_items, reading_lines
-from cogexp.launch.data_options import data_config
 
 if TYPE_CHECKING:
     from cogexp.data.examples import Example, Split
@@ -32,8 +28,8 @@ _BAR_WIDTH = 40
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="file, folder, glob or hub id, as data.path")
-    add_data_overrides(parser)
-    parser.usage = "%(prog)s FILE [data.KEY=VALUE ...] [options]"
+    add_overrides(parser, "KEY=VALUE")
+    parser.usage = "%(prog)s FILE [KEY=VALUE ...] [options]"
     parser.add_argument("--model", metavar="NAME", help="show the tokens as this model gets them")
     parser.add_argument("--examples", type=int, default=3, metavar="N", help="to show (default 3)")
     parser.add_argument("--full", action="store_true", help="do not shorten long texts")
@@ -41,39 +37,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    cfg = data_config(options.file, options.overrides)
     if options.examples < 0:
         raise ConfigError(f"--examples {options.examples} must be at least 0.")
-    if options.model:
-        _show_tokens(cfg, options)
-    elif options.json:
-        _print_json(item.record for item in read(cfg))
+    if re.match(r"\+*[\w.]+=", options.file) and not Path(options.file.split("/")[0]).exists():
+        preview = Preview(None, [options.file, *options.overrides])  # they name the data too
     else:
-        shown = [item for index, item in enumerate(read(cfg)) if index < options.examples]
-        for item in shown:
+        preview = Preview(options.file, options.overrides)
+    if options.model:
+        preview.tokens(options.model, partial(_show_tokens, options))
+    elif options.json:
+        preview.read(lambda items: _print_json(item.record for item in items))
+    else:
+        first = preview.read(lambda xs: [x for at, x in enumerate(xs) if at < options.examples])
+        for item in first:
             _print(f"\n── {item.source}\n" + "\n".join(_record_lines(item.record, options.full)))
     return 0
-
-
-def read(cfg: DataConfig) -> Iterator[Item]:
-    """Every item, and then a word on what was read. Nothing is stored."""
-    from cogexp.evaluate.task import ROWS_READ, task_from
-
-    sample: list[tuple[int, int, dict[str, Any]]] = []  # by the least digests, so from all over
-    request, counts, digests = whole_request(cfg.path, cfg), ReadCounts(), set()
-    sources = find_sources(cfg.path, request)
-    with console.progress("Reading", None, " rows") as bar:
-        for item in read_items(cfg.path, sources, request, counts):
-            digests.add(digest := item.digest())
-            keep = heapq.heappush if len(sample) < 4 * ROWS_READ else heapq.heappushpop
-            keep(sample, (digest, counts.rows, {} if counts.is_text else item.record))
-            bar.update()
-            yield item
-    name = sources[0].name if len(sources) == 1 else cfg.path
-    for line in reading_lines(name, counts, counts.rows - len(digests)):
-        console.say(line)
-    task = task_from([record for *_, record in sample], counts.labelled)
-    console.say(task.announcement(ScoringConfig()))
 
 
 def _print_json(records: Iterable[dict[str, Any]]) -> None:
@@ -85,10 +63,8 @@ def _print_json(records: Iterable[dict[str, Any]]) -> None:
         shutil.copyfileobj(spool, sys.stdout)
 
 
-def _print(text: str, *, is_printable: bool = False) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    text = text if is_printable else console.printable(text)
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+def _print(text: str) -> None:
+    print(console.printable(text))
 
 
 def _shorten(text: str, full: bool) -> str:
@@ -113,28 +89,17 @@ def _record_lines(record: dict[str, Any], full: bool) -> Iterator[str]:
             yield f"{label:<10} " + _shorten(text, full).replace("\n", "\n" + " " * 11)
 
 
-def _show_tokens(cfg: DataConfig, options: argparse.Namespace) -> None:
-    from cogexp.core.store import Store
-    from cogexp.data.prepare import prepare_file
-    from cogexp.evaluate.task import task_of
-    from cogexp.models.source import locate
-    from cogexp.models.tokenizer import load_tokenizer
-
-    find_sources(cfg.path, whole_request(cfg.path, cfg))  # a wrong path fails before any download
-    tokenizer = load_tokenizer(locate(options.model, weights=False).tokenizer_folder)
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer, split = prepare_file(cfg.path, cfg, tokenizer, Store(Path(folder)), part="data")
-        console.say(task_of(split).announcement(ScoringConfig()))
-        if options.json:
-            _print_json(split.records)
-            return
-        colour = _wants_colour()
-        _print(f"\nTrained tokens are {'green' if colour else 'between ⟦ and ⟧'}.")
-        for example in split.examples[: options.examples]:
-            counts = f"{len(example.ids):,} tokens, {example.trained.sum():,} trained"
-            _print(f"\n── {example.source}: {counts}")
-            _print(_marked(example, tokenizer, colour, options.full), is_printable=True)
-        _print("\n" + _histogram(split))
+def _show_tokens(options: argparse.Namespace, tokenizer: Any, split: "Split") -> None:
+    if options.json:
+        _print_json(split.records)
+        return
+    colour = _wants_colour()
+    _print(f"\nTrained tokens are {'green' if colour else 'between ⟦ and ⟧'}.")
+    for example in split.examples[: options.examples]:
+        counts = f"{len(example.ids):,} tokens, {example.trained.sum():,} trained"
+        _print(f"\n── {example.source}: {counts}")
+        print(_marked(example, tokenizer, colour, options.full))
+    _print("\n" + _histogram(split))
 
 
 def _wants_colour() -> bool:

@@ -1,4 +1,4 @@
-"""Writing files: a crash leaves the old content or the new, and a CSV cell never runs."""
+"""Writing files: a crash leaves the old content or the new, and a table's cell never runs."""
 
 import csv
 import errno
@@ -13,13 +13,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cogexp.core import console
+from cogexp.core.errors import DataError
 
 # Below this size a copy costs nothing, and the user may want to edit it.
 _LINK_FROM_BYTES = 8_000_000
 _FULL_BELOW_BYTES = 65_536
 
-_FORMULA = re.compile(r"(?!-\d*\.?\d+\Z)\s*[-=+@＝＋－＠]")
+_FORMULA = re.compile(r"[\s\x00-\x1f]*[-=+@＝＋－＠]")
+# An amount or a phone number can call nothing, and names no cell.
+_NUMBER = re.compile(
+    r"\s*[-+][-\s\d().,'’/%$€£¥₹]*(?:(?<=[\d\s])(?:[eE][-+]?\d+|(?:ext\.?|x) ?\d+|[A-Z]{3}))?\s*"
+)
+_SHEET_ROWS, _SHEET_COLUMNS, _SHEET_CHARACTERS = 1_048_576, 16_384, 32_767
+# What XML cannot hold is written as _xHHHH_, and so is an underscore that would be read as such.
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 @contextmanager
@@ -113,17 +120,58 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cogexp"
 
 
-def write_csv(path: Path, rows: Iterable[Sequence[Any]], separator: str = ",") -> None:
-    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+def write_csv(path: Path, rows: Iterable[Sequence[Any]], separator: str = ",") -> int:
+    """Gives the count of cells that got a ' in front, as a spreadsheet would have run them."""
+    marked = 0
+    with (
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         # With all text in quotes, a spreadsheet that splits at semicolons or tabs keeps it whole.
         writer = csv.writer(
             file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"
         )
-        writer.writerows([_inert(cell) for cell in row] for row in rows)
+        for row in rows:
+            marked += sum(map(_could_run, row))
+            writer.writerow([f"'{cell}" if _could_run(cell) else cell for cell in row])
+    return marked
 
 
-def _inert(cell: Any) -> Any:
-    if cell is None or isinstance(cell, int | float):
+def _could_run(cell: Any) -> bool:
+    text = "" if isinstance(cell, int | float) else str(cell)
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
+
+
+def write_sheet(path: Path, rows: Iterable[Sequence[str]]) -> None:
+    """A workbook in which every cell is text."""
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def as_text(text: str) -> Any:
+        cell = WriteOnlyCell(sheet, _for_xml(text))
+        # openpyxl takes =... for a formula. The format keeps Excel from doing so after an edit.
+        cell.data_type, cell.number_format = "s", "@"
         return cell
-    text = console.printable(str(cell))
-    return f"'{text}" if _FORMULA.match(text) else text
+
+    for number, row in enumerate(rows, 1):
+        check_fits_sheet(path, number, row)
+        sheet.append([as_text(text) if text else None for text in row])
+    with replacing(path) as temporary:
+        book.save(temporary)
+
+
+def check_fits_sheet(path: Path, number: int, row: Sequence[str]) -> None:
+    """openpyxl would cut a long text without a word."""
+    longest = max((len(_for_xml(text)) for text in row), default=0)
+    if number > _SHEET_ROWS or len(row) > _SHEET_COLUMNS or longest > _SHEET_CHARACTERS:
+        raise DataError(
+            f"{path} cannot hold row {number:,}: a sheet has at most {_SHEET_ROWS:,} rows of "
+            f"{_SHEET_COLUMNS:,} cells, of {_SHEET_CHARACTERS:,} characters. Write .csv or .jsonl."
+        )
+
+
+def _for_xml(text: str) -> str:
+    return _NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", text)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from cogexp.cli import main
+from cogexp.launch.data_options import training_data
 from tests.conftest import ROOT
 from tests.data.samples import chat
 
@@ -33,10 +34,34 @@ def test_json_is_a_record_a_line_and_loads_no_heavy_library(save):
 
 
 def test_a_late_bad_row_leaves_no_output_that_looks_whole(save, capsys):
-    assert main(["preview", save("a.csv", TABLE + "Why?;;\n"), "--json"]) == 1
+    assert main(["preview", save("a.csv", TABLE + ";Because;\n"), "--json"]) == 1
     out, err = capsys.readouterr()
     assert out == ""
-    assert 'row 5: "Answer" is empty' in err
+    assert 'row 5: "Question" is empty' in err
+
+
+@pytest.mark.parametrize("objective", ["sft", "distill"])
+@pytest.mark.parametrize("answered", [0, 3])
+def test_rows_without_answers_are_shown_and_counted(save, capsys, objective, answered):
+    path = save("a.csv", TABLE + "Why?;;\n" if answered else "Question\nWhy?\n")
+    assert main(["preview", path, "--json", f"objective={objective}"]) == 0
+    out, err = capsys.readouterr()
+    *others, last = map(json.loads, out.splitlines())
+    assert (len(others), last) == (answered, {"messages": [{"role": "user", "content": "Why?"}]})
+    assert "1 row without an answer" in err
+    assert ("Warning: Only objective=distill" in err) == (objective == "sft")
+
+
+def test_a_training_commands_overrides_can_be_pasted(save, capsys):
+    pasted = [
+        *("+experiment=tools", "model=gpt2", "optimizer.lr=1e-4,3e-4", "+launcher=joblib"),
+        *("objective.teacher=a.gguf", "hydra.run.dir=out", "+callbacks.x._target_=not.there"),
+        *("data.system=Hi", f"data.path={save('a.csv', TABLE)}"),
+    ]
+    assert main(["preview", *pasted, "--json"]) == 0
+    first = json.loads(capsys.readouterr().out.splitlines()[0])
+    assert [turn["content"] for turn in first["messages"]] == ["Hi", "Who?", "007"]
+    assert training_data(None, pasted)[0].max_length == 4096  # as the experiment sets it
 
 
 def test_the_overrides_that_messages_name_work_here_too(save, capsys):
@@ -50,10 +75,12 @@ def test_the_overrides_that_messages_name_work_here_too(save, capsys):
     ("override", "message"),
     [
         ("data.max_lenght=5", "Did you mean data.max_length?"),
-        ("data.max_length=many", "could not be converted"),
+        ("data.max_length=many", "must be a valid integer"),
         ("data.max_length=1", "must be at least 2"),
         ("data.subset=[", "data.subset=["),
         ("b.csv", "quote a glob"),
+        ("objective=distil", "Did you mean distill?"),
+        ("optimizer.lrr=1", "Did you mean optimizer.lr?"),
     ],
 )
 def test_a_wrong_override_gets_one_line(override, message, save, capsys):
@@ -78,6 +105,10 @@ def test_with_a_model_the_trained_tokens_are_marked(save, tokenizer, tmp_path, c
     out = capsys.readouterr().out
     assert "assistant\n\x1b[32m007<|im_end|>\x1b[0m" in out
     assert "\x1b[31m" not in out
+
+    command[1] = save("b.csv", TABLE + "Why?;;\n")
+    assert main([*command, "objective=distill", "--examples", "4"]) == 0
+    assert "Why?<|im_end|>\n<|im_start|>assistant\n\x1b[32m(the teacher" in capsys.readouterr().out
 
 
 def test_an_override_may_hold_what_hydra_would_need_quoted(save, capsys):

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import pytest
 
@@ -78,5 +79,5 @@ def test_a_wrong_call_exits_with_2(arguments, talker, tmp_path, capsys):
 @pytest.mark.parametrize("option", ["--timeout=0", "--timeout=nan", "--context=-1", "--threads=x"])
 def test_a_wrong_number_exits_with_2(option):
     with pytest.raises(SystemExit) as exit:
-        doctor("model.gguf", option)
+        sys.exit(doctor("model.gguf", option))
     assert exit.value.code == 2

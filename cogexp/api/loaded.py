@@ -3,48 +3,28 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from cogexp.api.model import find_model
+from cogexp.api.options import ChatOptions
 from cogexp.api.predictions import Rows
 from cogexp.api.rows import as_path
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
-from cogexp.core.config.rules import Section, number
-from cogexp.core.errors import CogexpError, ConfigError, DataError, LlamaError, suggest
+from cogexp.core.errors import CogexpError, DataError, LlamaError
 from cogexp.core.store import Store
 from cogexp.data.read.rows import BadRow
 from cogexp.data.records.calls import read_tool_list
 from cogexp.data.records.chats import read_turns
-from cogexp.runtime.asking import Chat, Replying, Said, asking, preload, reply_to, report_replies
+from cogexp.runtime.asking import Chat, Said, asking, preload, reply_to, report_replies
 from cogexp.runtime.llama.child import Child
-from cogexp.runtime.llama.jobs import Sampling
 
 History = Iterable[Mapping[str, Any] | Sequence[str]]
 
 _ROLES = ("system", "user", "assistant")
 _HISTORY = 'Give (question, answer) pairs of texts, or messages with "role" and "content".'
-
-
-@dataclass
-class Options(Section):
-    """Those of `cogexp chat`."""
-
-    system: str | None = None
-    tools: str | Path | None = None
-    grammar: bool = False
-    max_reply_tokens: int = number(512, at_least=1)
-    temperature: float = number(0.0, at_least=0)
-    threads: int | None = number(None, at_least=1)
-    gpu_layers: Any = "auto"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.gpu_layers != "auto" and not str(self.gpu_layers).isdecimal():
-            raise ConfigError(f"gpu_layers={self.gpu_layers} must be auto, or a number from 0.")
 
 
 class Reply(str):
@@ -57,18 +37,12 @@ class Reply(str):
 class LoadedModel:
     """Threads may share one, and take turns."""
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: Any, options: ChatOptions) -> None:
         found = find_model(model)
         self.path, self._columns = found.path.absolute(), found.columns
         self._system = options.system
-        self._tools = read_tool_list(os.fspath(options.tools)) if options.tools else []
-        self._how = Replying(
-            options.max_reply_tokens,
-            found.grammar() if options.grammar else None,
-            options.threads,
-            options.gpu_layers if options.gpu_layers == "auto" else int(options.gpu_layers),
-            sampling=Sampling(temperature=options.temperature),
-        )
+        tools = options.tools or found.tools()
+        self._tools, self._how = read_tool_list(tools) if tools else [], options.replying(found)
         self._lock = threading.Lock()
         self._child: Child | None = Child()
         self._child.call(preload, self.path, self._how, doing=f"loading {self.path}")
@@ -153,10 +127,7 @@ class LoadedModel:
 
 def load(model: Any, **options: Any) -> LoadedModel:
     """`model` is a GGUF file, or a run or a sweep for its pick. The options are `cogexp chat`'s."""
-    known = [item.name for item in fields(Options)]
-    for name in options.keys() - known:
-        raise ConfigError(f"There is no option {name}. {suggest(name, known)}")
-    return LoadedModel(model, Options(**{k: v for k, v in options.items() if v is not None}))
+    return LoadedModel(model, ChatOptions.of(options))
 
 
 def ask(model: Any, prompt: str, history: History | None = (), **options: Any) -> Reply:

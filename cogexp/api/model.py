@@ -54,7 +54,7 @@ class Shipped:
                 return str(place)
         raise ConfigError(
             f"{self.path} was trained with the tools in {named}, which is gone. "
-            "Pass data.tools=FILE."
+            "Pass data.tools=FILE, or in a chat --tools FILE."
         )
 
     def grammar(self) -> str:

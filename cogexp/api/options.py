@@ -70,6 +70,12 @@ class ReplyOptions(RuntimeOptions):
 
 
 @dataclass
+class ChatOptions(ReplyOptions):
+    system: str | None = None
+    tools: str | None = None
+
+
+@dataclass
 class PredictOptions(ReplyOptions):
     out: Path | None = None
 

@@ -3,10 +3,9 @@
 import argparse
 import sys
 from contextlib import suppress
-from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from cogexp.cli.arguments import add_replying
+from cogexp.cli.arguments import add_replying, keywords
 from cogexp.core import console
 from cogexp.core.errors import LlamaError
 
@@ -25,10 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from cogexp.api.loaded import Options, load
+    from cogexp.api.loaded import load
 
-    chosen = {item.name: getattr(options, item.name) for item in fields(Options)}
-    with load(options.model, **chosen) as model, suppress(EOFError):
+    with load(options.model, **keywords(options, "model")) as model, suppress(EOFError):
         _converse(model, sys.stdin.isatty())
     return 0
 

@@ -56,6 +56,7 @@ def test_a_run_is_asked_with_its_tools_and_in_its_column(run, pupil, tmp_path): 
     assert cogexp.predict(run, rows) == list(REPLIES.values())
     assert cogexp.predict(run / "gguf/F16.gguf", rows) == list(REPLIES.values())
     assert cogexp.predict(pupil.f16.path, list(REPLIES), max_reply_tokens=30) != [*REPLIES.values()]
+    assert cogexp.ask(run, "go 7") == REPLIES["go 7"]
     (tmp_path / "tools.json").unlink()
     with pytest.raises(cogexp.CogexpError, match=r"Pass data\.tools=FILE"):
         cogexp.predict(run, rows)

@@ -30,7 +30,7 @@ from cogexp.runtime.chat.probe import (
     say,
     tool,
 )
-from cogexp.runtime.chat.renderer import added_bos
+from cogexp.runtime.chat.renderer import added_bos, render_chat
 from cogexp.runtime.llama.header import read_header
 
 _USUAL_CONTEXT = 4096  # Ollama's least default. It drops the start of a longer prompt.
@@ -131,7 +131,10 @@ class _Layout:
         try:
             with_tools = self._opening(with_tools=True)
             calls, tool_joints = self._calls(to_answer)
-            opening = "{{ if .Tools }}" + with_tools + "{{ else }}" + opening + "{{ end }}"
+            are_new = ".Tools"
+            if trained := _default_tools(self._tokenizer):  # `opening` lists those as trained
+                are_new = f"and .Tools (ne (json .Tools) {_literal(_as_ollama_holds(trained))})"
+            opening = "{{ if " + are_new + " }}" + with_tools + "{{ else }}" + opening + "{{ end }}"
             joints |= tool_joints
         except _Unlike:
             pass  # Ollama then says that the model does not support tools, which is so.
@@ -221,6 +224,49 @@ def _listing(head: str) -> str:
     return _with_system(before) + each + _with_system(after)
 
 
+def _default_tools(tokenizer: Any) -> list[Any]:
+    pinned = re.match(
+        r".*?set tools = tools or (\[.*?) -%}{#- end -#}", str(tokenizer.chat_template)
+    )
+    return json.loads(render_chat("{{ " + pinned[1] + " | tojson }}", [])) if pinned else []
+
+
+def _as_ollama_holds(tools: list[Any]) -> str:
+    """Its JSON of a request's tools, which has other orders and only the keywords that it knows."""
+
+    def kept(schema: Any, *names: str) -> dict[str, Any]:
+        return {
+            name: schema[name] for name in names if isinstance(schema, dict) and schema.get(name)
+        }
+
+    def property_of(schema: Any) -> dict[str, Any]:
+        own = kept(
+            schema, "anyOf", "type", "items", "description", "enum", "properties", "required"
+        )
+        if "anyOf" in own:
+            own["anyOf"] = list(map(property_of, own["anyOf"]))
+        if "items" in own:
+            own["items"] = json.loads(json.dumps(own["items"], sort_keys=True))
+        if "properties" in own:
+            own["properties"] = {name: property_of(x) for name, x in own["properties"].items()}
+        return own
+
+    def function_of(function: dict[str, Any]) -> dict[str, Any]:
+        schema = function.get("parameters") or {}
+        named = schema.get("properties")
+        return {
+            "name": function["name"],
+            "description": function.get("description", ""),
+            "parameters": {"type": ""}
+            | kept(schema, "type", "$defs", "required")
+            | {"properties": named and {name: property_of(named[name]) for name in sorted(named)}},
+        }
+
+    held = [{"type": "function", "function": function_of(tool["function"])} for tool in tools]
+    text = json.dumps(held, ensure_ascii=False, separators=(",", ":"))
+    return re.sub("[<>&\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
 def _go_template(opening: str, joints: dict[str, str], calls: str) -> str:
     def joint_before(kind: str) -> str:
         found = [(key.split()[0], text) for key, text in joints.items() if key.endswith(f" {kind}")]
@@ -264,11 +310,14 @@ def _with_system(text: str) -> str:
 
 def _text(text: str) -> str:
     """Text that stays text, both in a Go template and between a Modelfile's triple quotes."""
+    special = "|".join([r'\{\{+|\{\Z|"{3,}', *_unprintable(text)])
+    return re.sub(special, lambda match: "{{ " + _literal(match[0]) + " }}", text)
 
-    def escaped(match: re.Match[str]) -> str:
-        return '{{ "' + "".join(f"\\x{byte:02x}" for byte in match[0].encode()) + '" }}'
 
-    return re.sub("|".join([r'\{\{+|\{\Z|"{3,}', *_unprintable(text)]), escaped, text)
+def _literal(text: str) -> str:
+    """A string in Go."""
+    escapes = {char: f"\\U{ord(char):08x}" for char in _unprintable(text)}
+    return '"' + text.translate(str.maketrans(escapes | {"\\": "\\\\", '"': '\\"'})) + '"'
 
 
 def _unprintable(text: str) -> set[str]:

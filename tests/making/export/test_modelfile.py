@@ -149,6 +149,29 @@ def test_ollama_lists_tools_and_replays_calls(name, ollama, tokenizer):
         assert prompt(chat, tools) == as_ollama_writes(render_prompt(tokenizer, chat, tools))
 
 
+@pytest.mark.parametrize("name", ["qwen2_5", "smollm2"])
+def test_the_tools_of_training_are_listed_as_trained_whether_sent_or_not(name, ollama, tokenizer):
+    inner = {"y": {"type": ["string", "null"]}, "b": {"anyOf": [{"type": "string"}]}}
+    properties = {
+        "z": {"description": 'a<b "é"', "type": "integer", "minimum": 1, "enum": [1, 2]},
+        "a": {"type": "array", "items": {"type": "string", "description": "x"}},
+        "o": {"type": "object", "required": ["y"], "properties": inner},
+    }
+    schema = {"type": "object", "properties": properties, "required": ["z"]}
+    functions = [
+        {"name": "move", "description": "Moves.", "parameters": schema},
+        {"name": "wait", "parameters": {"type": "object", "properties": {}}},
+    ]
+    trained = [{"type": "function", "function": function} for function in functions]
+    tokenizer.chat_template = real_template(name)
+    amend_template(tokenizer, ["tools", "calls"], system="Obey.", tools=trained)
+    prompt = ollama(tokenizer)
+    for chat in CHATS:
+        assert prompt(chat) == prompt(chat, trained) == render_prompt(tokenizer, chat, trained)
+    properties["z"]["enum"] = [7]
+    assert '"enum":[7]' in prompt([ASK], trained)
+
+
 def test_ollama_lists_tools_that_the_template_indents(ollama, tokenizer):
     tokenizer.chat_template = real_template("llama3_2")
     chat = TOOL_CHATS[2]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cogexp.doctor.examined_file import ExaminedFile
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.samples import TEXT
+from cogexp.doctor.talk import TEXT
 from cogexp.runtime.llama import probe
 from cogexp.runtime.llama.files import decoded
 from cogexp.runtime.llama.header import TENSOR_TYPES, Header, TensorInfo, bits_per_weight

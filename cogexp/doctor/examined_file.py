@@ -13,7 +13,7 @@ from cogexp.core.errors import ConfigError, LlamaError
 from cogexp.data.bundled import RTS_PROMPT
 from cogexp.doctor.findings import Changes, Diagnosis
 from cogexp.doctor.reference import Reference
-from cogexp.doctor.samples import OPENINGS, ORDERS, QUESTIONS, TEXT
+from cogexp.doctor.talk import OPENINGS, ORDERS, QUESTIONS, TEXT, Talk
 from cogexp.runtime.chat.renderer import TemplateError
 from cogexp.runtime.llama import probe
 from cogexp.runtime.llama.child import TimedOut, run_in_child
@@ -170,6 +170,10 @@ class ExaminedFile:
         if self.chat is None:
             return []
         return self.run("chatting", probe.reply, self.chat.questions, Sampling(REPLY_TOKENS))
+
+    @property
+    def talk(self) -> Talk | None:
+        return Talk(self.chat.questions, self.replies) if self.chat else None
 
     @cached_property
     def tokens(self) -> list[str]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from cogexp.core.errors import LlamaError
 from cogexp.doctor.examined_file import ExaminedFile, StepFailed
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.reference import describe, model_changes, tokenizer_changes
-from cogexp.doctor.samples import TEXT
+from cogexp.doctor.mismatch import describe, model_changes, tokenizer_changes, trials_of
 from cogexp.doctor.structure import GET_AGAIN
+from cogexp.doctor.talk import TEXT
 from cogexp.runtime.llama import probe
 from cogexp.runtime.llama.child import Crash, DecodeError, LoadError, TimedOut
 from cogexp.runtime.llama.jobs import Runtime, Sampling, llama_version
@@ -69,8 +69,7 @@ def _cure_from_reference(examined: ExaminedFile, finding: Finding) -> Finding | 
         return None
     tokenizer = tokenizer_changes(examined.header, sound)
     changes = model_changes(examined.header, sound) | tokenizer
-    trials = [{key: value} for key, value in changes.items()][:_KEYS_TRIED_ALONE]
-    for trial in trials + ([changes] if len(changes) > 1 else []):
+    for trial in trials_of(changes, _KEYS_TRIED_ALONE):
         if examined.attempt("loading it with other metadata", probe.load, examined.changed(trial)):
             cause = Cause.METADATA_MISMATCH
             if finding.cause == Cause.UNSUPPORTED:

@@ -1,17 +1,19 @@
 """Comparing a file's tokenizer and metadata with the reference's."""
 
+import math
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from gguf import TokenType
 
 from cogexp.doctor.examined_file import TEMPLATE, Chat, ExaminedFile, array
-from cogexp.doctor.findings import Cause, Changes, Finding, quote
-from cogexp.doctor.reference import changes_in, describe, model_changes, tokenizer_changes
-from cogexp.doctor.samples import TEXT
-from cogexp.making.export.splitting import AWKWARD
+from cogexp.doctor.findings import Cause, Changes, Finding, quote, some
+from cogexp.doctor.talk import TEXT
+from cogexp.making.export.splitting import AWKWARD, differs_in_space_only, parting, real_ids
 from cogexp.runtime.llama import probe
-from cogexp.runtime.llama.header import Array
+from cogexp.runtime.llama.header import Array, Header
 
 Split = list[tuple[int, str]]
 
@@ -19,6 +21,9 @@ _TEXTS = [unicodedata.normalize("NFC", text) for text in (*AWKWARD, TEXT)]
 _NO_EFFECT = 1e-7  # KL divergence; the same arithmetic twice gives exactly 0
 _EXPORT = "Export the model again from the reference."
 _MOST_TOKENS_TRIED = 50
+_TOKENIZER = "tokenizer.ggml."
+# These concern the ends of a text, not how it splits.
+_MARKING = ("_token_id", "add_bos_token", "add_eos_token", "add_sep_token")
 
 
 def same_model(examined: ExaminedFile) -> Finding | None:
@@ -55,8 +60,7 @@ def same_tokens(examined: ExaminedFile) -> Finding | None:
     if evidence is None:
         return None
     examined.observe("tokenizer", "differs")
-    trials: list[Changes] = [{key: value} for key, value in changes.items()]
-    for trial in trials + ([changes] if len(changes) > 1 else []):
+    for trial in trials_of(changes):
         tokens = trial.get("tokenizer.ggml.tokens")
         if isinstance(tokens, Array) and len(tokens) != examined.facts.vocabulary:
             continue  # they would no longer fit the embeddings
@@ -91,8 +95,6 @@ def _telling_texts(examined: ExaminedFile) -> list[str]:
 
 
 def _against_tokenizer(examined: ExaminedFile) -> Finding | None:
-    from cogexp.making.export.splitting import differs_in_space_only, real_ids
-
     assert examined.reference is not None
     tokenizer = examined.reference.tokenizer
     found = examined.run("tokenizing", probe.split, _TEXTS)
@@ -111,7 +113,7 @@ def _first_difference(texts: list[str], found: list[Split], wanted: list[Split])
         ids = [[token for token, _ in split] for split in (ours, theirs)]
         if ids[0] == ids[1]:
             continue
-        at = next((i for i, (a, b) in enumerate(zip(*ids, strict=False)) if a != b), 0)
+        at = parting(*ids)
         shown = [[piece for _, piece in split[at : at + 3]] for split in (ours, theirs)]
         a, b = shown if shown[0] != shown[1] else [side[at : at + 3] for side in ids]
         return f"{quote(text)} splits differently: {a} here, and {b} in the reference."
@@ -189,3 +191,58 @@ def same_chat(examined: ExaminedFile) -> Finding | None:
         return Finding(Cause.METADATA_MISMATCH, f"{evidence}.", _EXPORT)
     remedy = f"With the reference's values it writes {quote(replies[0].text)}."
     return Finding(Cause.METADATA_MISMATCH, f"{evidence}.", remedy, repair=changes)
+
+
+def trials_of(changes: Changes, most_alone: int | None = None) -> list[Changes]:
+    """Each change alone, then all together, so that a repair changes no more than it must."""
+    alone: list[Changes] = [{key: value} for key, value in changes.items()]
+    return alone[:most_alone] + ([changes] if len(changes) > 1 else [])
+
+
+def model_changes(header: Header, sound: Header) -> dict[str, Any]:
+    """In the keys that describe the network."""
+    prefix = f"{sound.architecture}."
+    keys = [key for key in sound.metadata | header.metadata if key.startswith(prefix)]
+    return changes_in(["general.architecture", *keys], header, sound)
+
+
+def tokenizer_changes(header: Header, sound: Header) -> dict[str, Any]:
+    """In the keys that decide how text splits."""
+    keys = [key for key in sound.metadata | header.metadata if key.startswith(_TOKENIZER)]
+    return changes_in([key for key in keys if not key.endswith(_MARKING)], header, sound)
+
+
+def changes_in(keys: Iterable[str], header: Header, sound: Header) -> dict[str, Any]:
+    theirs = {key: sound.metadata.get(key) for key in keys}
+    return {key: new for key, new in theirs.items() if not _same(header.metadata.get(key), new)}
+
+
+def describe(header: Header, changes: Changes) -> str:
+    return some([_difference(key, header.metadata.get(key), new) for key, new in changes.items()])
+
+
+def _difference(key: str, ours: Any, theirs: Any) -> str:
+    name = key if key.isprintable() and len(key) < 80 else quote(key)
+    if _show(ours) == _show(theirs):
+        return f"{name} differs from the reference's"
+    return f"{name} is {_show(ours)} ({_show(theirs)} in the reference)"
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Array):
+        return f"a list of {len(value):,}"
+    if isinstance(value, str):
+        return quote(value, 40)
+    if isinstance(value, float):
+        return f"{value:.8g}"
+    return "absent" if value is None else str(value).lower()
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, Array) and isinstance(theirs, Array):
+        return (ours.kind == theirs.kind and ours.raw() == theirs.raw()) or (
+            ours.read() == theirs.read()
+        )
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=1e-6)
+    return type(ours) is type(theirs) and ours == theirs

@@ -8,9 +8,8 @@ from cogexp.doctor import damage
 from cogexp.doctor.damage import DAMAGED_KLD, main_bits
 from cogexp.doctor.examined_file import ExaminedFile
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.replies import EMPTY, Talk, defect
-from cogexp.doctor.samples import OPENINGS, ORDERS, QUESTIONS
 from cogexp.doctor.structure import GET_AGAIN
+from cogexp.doctor.talk import EMPTY, OPENINGS, ORDERS, QUESTIONS, defect
 from cogexp.evaluate.cases import Case, Expected, schemas_of
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat
 from cogexp.evaluate.tool_calls.formats import call_grammar
@@ -37,8 +36,9 @@ def writes(examined: ExaminedFile) -> None:
 
 
 def chats(examined: ExaminedFile) -> None:
-    if chat := examined.chat:
-        examined.observe("chat", Talk(chat.questions, examined.replies).summary())
+    chat = examined.chat
+    if talk := examined.talk:
+        examined.observe("chat", talk.summary())
         examined.observe("first reply", quote(examined.replies[0].text, 28))
     if prompt := (chat and chat.own) or examined.settings.prompt:
         [reply] = examined.run("answering --prompt", probe.reply, [prompt], Sampling(64))
@@ -47,7 +47,7 @@ def chats(examined: ExaminedFile) -> None:
 
 
 def garbled(examined: ExaminedFile) -> Finding | None:
-    reading, talk = examined.reading, _talk(examined)
+    reading, talk = examined.reading, examined.talk
     if talk and (talk.convinces or talk.ended == len(QUESTIONS)) and math.isfinite(reading.loss):
         return None  # training on one task can cost a model its prose
     guessing = math.log(examined.facts.vocabulary)
@@ -98,10 +98,6 @@ def empty(examined: ExaminedFile) -> Finding | None:
     )
 
 
-def _talk(examined: ExaminedFile) -> Talk | None:
-    return Talk(examined.chat.questions, examined.replies) if examined.chat else None
-
-
 def _is_silent(examined: ExaminedFile) -> bool:
     return all(defect(reply) == EMPTY for reply in examined.reading.continuations)
 
@@ -135,8 +131,7 @@ def calls_tools(examined: ExaminedFile) -> Finding | None:
         f"No fault shows in the file, but the model gets {right} of {len(ORDERS)} tool calls "
         f"right, which matters only if it is meant to call tools. {quote(order)} {outcome}."
     )
-    talk = Talk(chat.questions, examined.replies)
-    if talk.real < len(talk.replies) / 2:
+    if (talk := examined.talk) and talk.real < len(talk.replies) / 2:
         evidence += f" In chat, {talk.summary()}, and no known format does clearly better."
     return Finding(
         Cause.WEAK_MODEL, evidence, _what_helps(examined, chat.orders, right), fault=False

@@ -1,7 +1,5 @@
-"""What a file is compared with, a better GGUF or the original model, and where they disagree."""
+"""What a file is compared with, a better GGUF or the original model."""
 
-import math
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,14 +7,10 @@ from typing import Any, Self
 
 from cogexp.core import console
 from cogexp.core.errors import ConfigError, ExportError, ModelError
-from cogexp.doctor.findings import Changes, Finding, quote, some
+from cogexp.doctor.findings import Finding
 from cogexp.doctor.structure import read_structure
 from cogexp.models.source import ModelSource, locate
-from cogexp.runtime.llama.header import Array, Header
-
-_TOKENIZER = "tokenizer.ggml."
-# These concern the ends of a text, not how it splits.
-_MARKING = ("_token_id", "add_bos_token", "add_eos_token", "add_sep_token")
+from cogexp.runtime.llama.header import Header
 
 
 class Reference:
@@ -83,52 +77,3 @@ def _read(path: Path) -> list[Header]:
     if isinstance(shards, Finding):
         raise ConfigError(f"The reference {path} cannot be used. {shards.evidence}")
     return shards
-
-
-def model_changes(header: Header, sound: Header) -> dict[str, Any]:
-    """In the keys that describe the network."""
-    prefix = f"{sound.architecture}."
-    keys = [key for key in sound.metadata | header.metadata if key.startswith(prefix)]
-    return changes_in(["general.architecture", *keys], header, sound)
-
-
-def tokenizer_changes(header: Header, sound: Header) -> dict[str, Any]:
-    """In the keys that decide how text splits."""
-    keys = [key for key in sound.metadata | header.metadata if key.startswith(_TOKENIZER)]
-    return changes_in([key for key in keys if not key.endswith(_MARKING)], header, sound)
-
-
-def changes_in(keys: Iterable[str], header: Header, sound: Header) -> dict[str, Any]:
-    theirs = {key: sound.metadata.get(key) for key in keys}
-    return {key: new for key, new in theirs.items() if not _same(header.metadata.get(key), new)}
-
-
-def describe(header: Header, changes: Changes) -> str:
-    return some([_difference(key, header.metadata.get(key), new) for key, new in changes.items()])
-
-
-def _difference(key: str, ours: Any, theirs: Any) -> str:
-    name = key if key.isprintable() and len(key) < 80 else quote(key)
-    if _show(ours) == _show(theirs):
-        return f"{name} differs from the reference's"
-    return f"{name} is {_show(ours)} ({_show(theirs)} in the reference)"
-
-
-def _show(value: Any) -> str:
-    if isinstance(value, Array):
-        return f"a list of {len(value):,}"
-    if isinstance(value, str):
-        return quote(value, 40)
-    if isinstance(value, float):
-        return f"{value:.8g}"
-    return "absent" if value is None else str(value).lower()
-
-
-def _same(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, Array) and isinstance(theirs, Array):
-        return (ours.kind == theirs.kind and ours.raw() == theirs.raw()) or (
-            ours.read() == theirs.read()
-        )
-    if isinstance(ours, float) and isinstance(theirs, float):
-        return math.isclose(ours, theirs, rel_tol=1e-6)
-    return type(ours) is type(theirs) and ours == theirs

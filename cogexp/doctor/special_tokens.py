@@ -8,8 +8,7 @@ from gguf import TokenType
 
 from cogexp.doctor.examined_file import REPLY_TOKENS, TEMPLATE, Chat, ExaminedFile, is_tag
 from cogexp.doctor.findings import Cause, Changes, Finding, quote
-from cogexp.doctor.replies import Talk
-from cogexp.doctor.samples import OPENINGS, QUESTIONS
+from cogexp.doctor.talk import OPENINGS, QUESTIONS, Talk
 from cogexp.runtime.llama import probe
 from cogexp.runtime.llama.header import TOKEN_KEYS, impossible_values
 from cogexp.runtime.llama.jobs import Sampling

@@ -1,17 +1,93 @@
 """Faults of the chat template, found by trying the known formats in its place."""
 
+import json
+import re
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from cogexp.doctor.examined_file import TEMPLATE, Chat, ExaminedFile, is_tag
 from cogexp.doctor.findings import Cause, Finding, quote, some
-from cogexp.doctor.replies import Talk
-from cogexp.doctor.samples import FORMATS, MARKER, QUESTIONS, Format
+from cogexp.doctor.talk import MARKER, QUESTIONS, Talk
 
 _ALL = len(QUESTIONS)
 _CLEAR_LEAD = 3  # more real replies than the file's own template: beyond a weak model's luck
 _OR_TRAINING = (
     "But the vocabulary was made for the file's template. If the model was fine-tuned in that one, "
     "the training failed, and no template mends it: train again, with more steps or a lower rate."
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    """Each turn is a pattern with {} for its content."""
+
+    name: str
+    system: str
+    user: str
+    assistant: str  # {eos} stands for the model's own end token
+    spelt_out: bool = False  # made for vocabularies with no tokens for it, so any model may know it
+
+    @property
+    def markers(self) -> set[str]:
+        return set(MARKER.findall(self.user + self.assistant))
+
+    def is_native(self, special: Container[str]) -> bool:
+        """Whether a vocabulary with these special tokens was made for this format."""
+        return bool(self.markers) and all(marker in special for marker in self.markers)
+
+    def prompt(self, question: str, eos: str) -> str:
+        turn = self.user.replace("{eos}", eos).replace("{}", question)
+        return turn + self.assistant.partition("{}")[0]
+
+    def closing(self, eos: str) -> str:
+        return self.assistant.partition("{}")[2].replace("{eos}", eos)
+
+    def template(self) -> str:
+        """The format in Jinja, for a file's metadata. It knows nothing of tools."""
+        return (
+            "{% for message in messages %}"
+            f"{{% if message['role'] == 'system' %}}{_expression(self.system)}"
+            f"{{% elif message['role'] == 'assistant' %}}{_expression(self.assistant)}"
+            f"{{% else %}}{_expression(self.user)}{{% endif %}}"
+            "{% endfor %}{% if add_generation_prompt %}"
+            f"{_expression(self.assistant.partition('{}')[0])}{{% endif %}}"
+        )
+
+
+def _expression(pattern: str) -> str:
+    names = {"{}": "message['content']", "{eos}": "eos_token"}
+    parts = [
+        names.get(part) or json.dumps(part, ensure_ascii=False)
+        for part in re.split(r"(\{\}|\{eos\})", pattern)
+        if part
+    ]
+    return "{{ " + " + ".join(parts) + " }}" if parts else ""
+
+
+def _by_role(name: str, turn: str, spelt_out: bool = False) -> Format:
+    system, user, assistant = (turn.replace("ROLE", r) for r in ("system", "user", "assistant"))
+    return Format(name, system, user, assistant, spelt_out)
+
+
+FORMATS = (
+    _by_role("ChatML", "<|im_start|>ROLE\n{}<|im_end|>\n"),
+    _by_role("Llama 3", "<|start_header_id|>ROLE<|end_header_id|>\n\n{}<|eot_id|>"),
+    _by_role("Phi-3", "<|ROLE|>\n{}<|end|>\n"),
+    _by_role("Phi-4", "<|im_start|>ROLE<|im_sep|>{}<|im_end|>"),
+    _by_role("Granite", "<|start_of_role|>ROLE<|end_of_role|>{}<|end_of_text|>\n"),
+    Format(
+        "Gemma",
+        "<start_of_turn>user\n{}<end_of_turn>\n",
+        "<start_of_turn>user\n{}<end_of_turn>\n",
+        "<start_of_turn>model\n{}<end_of_turn>\n",
+    ),
+    Format("DeepSeek", "{}", "<｜User｜>{}", "<｜Assistant｜>{}{eos}"),
+    Format("Llama 2 or Mistral", "{}\n\n", "[INST] {} [/INST]", "{}{eos}", spelt_out=True),
+    _by_role("Zephyr", "<|ROLE|>\n{}{eos}\n", spelt_out=True),
+    Format(
+        "Alpaca", "{}\n\n", "### Instruction:\n{}\n\n", "### Response:\n{}{eos}\n\n", spelt_out=True
+    ),
+    Format("Vicuna", "{}\n\n", "USER: {}\n", "ASSISTANT:{}{eos}\n", spelt_out=True),
 )
 
 
@@ -80,10 +156,9 @@ def _ends_like_a_chat_model(examined: ExaminedFile, trial: Trial) -> bool:
 
 
 def template_fits(examined: ExaminedFile) -> Finding | None:
-    chat = examined.chat
-    if chat is None:
+    chat, own = examined.chat, examined.talk
+    if chat is None or own is None:
         return None
-    own = Talk(chat.questions, examined.replies)
     markers = dict.fromkeys(MARKER.findall(chat.questions[0] + chat.closing))
     unknown = [marker for marker in markers if marker not in examined.special]
     opening = chat.questions[0].removeprefix(examined.facts.bos_text)

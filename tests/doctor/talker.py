@@ -9,7 +9,8 @@ from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.files import share
 from cogexp.core.store import Store
 from cogexp.data.bundled import RTS_PROMPT
-from cogexp.doctor.samples import FORMATS, OPENINGS, ORDERS, QUESTIONS, TEXT
+from cogexp.doctor.talk import OPENINGS, ORDERS, QUESTIONS, TEXT
+from cogexp.doctor.templates import FORMATS
 from cogexp.making.export.stage import export
 from tests.tiny import save_tiny_llama, tiny_tokenizer
 

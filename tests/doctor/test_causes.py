@@ -7,7 +7,7 @@ import pytest
 
 from cogexp.doctor.examine import Settings, examine
 from cogexp.doctor.findings import Cause
-from cogexp.doctor.samples import TEXT
+from cogexp.doctor.talk import TEXT
 from cogexp.runtime.llama.header import read_header
 from tests.doctor import faults
 from tests.doctor.faults import ADD_BOS, EOS, FAULTS, TEMPLATE, edit, token

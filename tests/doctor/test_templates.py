@@ -4,8 +4,8 @@ import pytest
 
 from cogexp.doctor import examined_file, templates
 from cogexp.doctor.examine import examine
-from cogexp.doctor.replies import Talk, defect
-from cogexp.doctor.samples import FORMATS, QUESTIONS, Format
+from cogexp.doctor.talk import QUESTIONS, Talk, defect
+from cogexp.doctor.templates import FORMATS, Format
 from cogexp.runtime.chat.renderer import TemplateError, render_chat
 from cogexp.runtime.llama import probe
 from cogexp.runtime.llama.child import run_in_child

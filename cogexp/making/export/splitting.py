@@ -8,7 +8,7 @@ import json
 import operator
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -194,13 +194,16 @@ def _with_plain_spacing(spec: dict[str, Any]) -> Iterator[Tokenizer]:
         yield variant
 
 
+def parting(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The first place at which they differ, or at which the shorter ends."""
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
 def first_difference(tokenizer: Any, wanted: Ids, got: Ids) -> str:
     """The first place at which llama.cpp's tokens part from the real ones, in words."""
     real, ours = next(pair for pair in zip(wanted, got, strict=True) if pair[0] != pair[1])
-    at = next(
-        (index for index, (a, b) in enumerate(zip(real, ours, strict=False)) if a != b),
-        min(len(real), len(ours)),
-    )
+    at = parting(real, ours)
     near = slice(max(0, at - 1), at + 3)
     return (
         f"{tokenizer.decode(real[near])!r} is {tokenizer.convert_ids_to_tokens(real[near])} in "

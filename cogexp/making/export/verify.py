@@ -17,6 +17,7 @@ from cogexp.making.export.splitting import (
     Chat,
     differs_in_space_only,
     first_difference,
+    parting,
     probe_chats,
     probe_texts,
     real_ids,
@@ -110,8 +111,7 @@ def _check_prompt(reading: Reading, tokenizer: Any, chat: Chat, ids: list[int]) 
         eos_token=reading.eos_text,
     )
     if prompt != chat.prompt:
-        pairs = enumerate(zip(prompt, chat.prompt, strict=False))
-        at = next((i for i, (a, b) in pairs if a != b), min(len(prompt), len(chat.prompt)))
+        at = parting(prompt, chat.prompt)
         near = slice(max(0, at - 20), at + 30)
         evidence = f"the tokenizer writes {chat.prompt[near]!r}, and the file {prompt[near]!r}"
         raise Mismatch("chat template", evidence, _OTHER_WAYS)

@@ -1,6 +1,6 @@
 """The one description of each model family, for export, the fast path, the tuner and shrinking.
 
-To add one, write an entry in `FAMILIES`, and a tiny model for it in tests/export/models.py.
+To add one, write an entry in `FAMILIES`, and a tiny model for it in tests/making/export/models.py.
 Any other architecture goes through llama.cpp's converter.
 """
 

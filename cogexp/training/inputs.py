@@ -15,8 +15,9 @@ from cogexp.models.compute.device import Hardware
 from cogexp.models.parts import ids_in, keep_tokens
 from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import guards
-from cogexp.training.log_probs import with_reference, with_top_tokens
-from cogexp.training.losses import SFT, Loss, distill, dpo
+from cogexp.training.distillation import Distillation
+from cogexp.training.log_probs import with_reference
+from cogexp.training.losses import SFT, Loss, dpo
 
 _HIGHEST_DPO_RATE = 5e-5
 
@@ -51,9 +52,12 @@ class Inputs:
         watched = [held_out.examples[at] for at in sample]
         how = cfg.trainer, hardware, self.store
         if self.teacher:
-            key = [self.teacher.inputs(), tokenizer_key(self.blueprint.tokenizer), train.key]
-            taught = with_top_tokens(train.examples, key, self._teacher, cfg.objective.top_k, *how)
-            return TrainingSet(distill(cfg.objective.teacher_weight), taught, watched)
+            key = [self.teacher.inputs(), tokenizer_key(self.blueprint.tokenizer)]
+            objective = cfg.objective
+            lesson = Distillation(
+                self._teacher, key, objective.top_k, objective.teacher_weight, *how
+            )
+            return TrainingSet(lesson.loss, lesson.taught(train.examples, train.key), watched)
         if cfg.objective.name != "dpo":
             return TrainingSet(SFT, train.examples, watched)
         if cfg.optimizer.lr > _HIGHEST_DPO_RATE * (10 if cfg.model.lora_rank else 1):

@@ -16,7 +16,7 @@ from cogexp.core.store import Store
 from cogexp.data.examples import Split
 from cogexp.making.quantize import trained
 from cogexp.making.quantize.calibration import IMATRIX_FILE, importance_matrix, read_imatrix
-from cogexp.making.quantize.trained import GridTraining, TrainingText
+from cogexp.making.quantize.trained import GridTraining
 from cogexp.making.quantize.tuned.sizing import nearest_level, smallest_types, spare_bytes
 from cogexp.making.quantize.tuned.study import Study
 from cogexp.making.quantize.tuned.tuner import PROGRESS_FILE
@@ -141,20 +141,8 @@ def _trained(job: Job) -> Recipe:
     assert job.calibration is not None
 
     def write(target: Path, work: Path) -> None:
-        assert job.calibration is not None
         shutil.copyfile(start.path, target)
-        text = TrainingText(
-            job.calibration, study.own_rows(), study.general_text(), job.cfg.training_tokens
-        )
-        GridTraining(
-            job.model,
-            job.reference.key,
-            start.path.parent,
-            target,
-            job.trainer,
-            job.hardware,
-            job.store,
-        ).run(text, work)
+        GridTraining(study, start.path.parent, target, job.trainer, job.hardware).run(work)
 
     inputs = {"training": trained.VERSION, "start": start.key, "data": job.calibration.key}
     return Recipe(inputs | {"tokens": job.cfg.training_tokens}, write)

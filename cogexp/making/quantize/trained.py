@@ -16,28 +16,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 
 from cogexp.core import console
 from cogexp.core.config.training import OptimizerConfig, TrainerConfig
-from cogexp.core.store import Store, fingerprint
-from cogexp.data.examples import Example, Split
+from cogexp.core.store import fingerprint
+from cogexp.data.examples import Example
 from cogexp.data.records.reading import counted
 from cogexp.making.quantize.calibration import shuffled_examples
+from cogexp.making.quantize.tuned.study import Study
 from cogexp.making.quantize.tuned.tuner import stored_rows
 from cogexp.models.compute.device import Hardware
 from cogexp.models.compute.grids import GRIDS, Grid, Rounded
 from cogexp.models.compute.heap import release_memory
 from cogexp.models.families import family_of
+from cogexp.models.loading import load_model
 from cogexp.runtime.llama.files import decoded
 from cogexp.runtime.llama.header import read_header
-from cogexp.training import processes
 from cogexp.training.batches import ShuffledBatches
-from cogexp.training.checkpoints import Checkpoints
-from cogexp.training.log_probs import with_top_tokens
-from cogexp.training.losses import distill
+from cogexp.training.distillation import Distillation
 from cogexp.training.objective import Objective
-from cogexp.training.setup import Plan, run
 
 _SMALLEST_FP16 = 2.0**-24
 
@@ -154,26 +151,15 @@ _COARSE, _FINE = (1_000_000, Rates(0.02, 3e-3, 1e-3)), (250_000, Rates(0.01, 5e-
 # From a better start, their rate is held to `_WALK` / √steps, so that chance alone changes none.
 _COST_OF_CHANCE, _WALK = 0.4, 0.1
 _CHECKED_STEPS = 3
-_LOSS = distill(teacher_weight=1.0)
-
-
-@dataclass(frozen=True)
-class TrainingText:
-    own: Split
-    tuned_rows: int
-    general: list[Example]
-    tokens: int | None
 
 
 @dataclass
 class GridTraining:
-    model: Path  # the folder of the unquantized one
-    key: str
+    study: Study
     start: Path  # the folder in which the tuner left each matrix's place on its grid
     path: Path  # a copy of the tuned file, which takes the trained values
     trainer: TrainerConfig
     hardware: Hardware
-    store: Store
 
     def __post_init__(self) -> None:
         self.header = read_header(self.path)
@@ -181,70 +167,61 @@ class GridTraining:
         # Loss scaling would miss the gradients of the latents, which come later.
         if self.hardware.precision == "fp16":
             self.hardware = replace(self.hardware, precision="fp32")
+        self.distillation = Distillation(
+            teacher=partial(load_model, self.study.model, torch.float32),
+            teacher_key=self.study.reference.key,
+            top_k=_TOP_TOKENS,
+            teacher_weight=1.0,
+            trainer=replace(self.trainer, max_grad_norm=0.0),
+            hardware=self.hardware,
+            store=self.study.store,
+        )
 
-    def run(self, text: TrainingText, work: Path) -> None:
-        weights = sum(tensor.elements for tensor in self.header.tensors)
-        bits = 8 * sum(tensor.size for tensor in self.header.tensors) / weights
-        tokens, rates = _COARSE if bits < _COARSE_BITS else _FINE
-        tokens = text.tokens or tokens
-        with processes.alone():
-            examples = self._taught(text, tokens)
-            length = sum(len(example.ids) for example in examples) / len(examples)
-            rows = min(max(round(_STEP_TOKENS / length), 1), _MOST_ROWS)
-            batches = ShuffledBatches(examples, rows, seed=0)
-            steps = min(math.ceil(tokens / length / rows), _MOST_EPOCHS * batches.steps_per_epoch)
-            console.say(
-                f"Training {self.path.stem} on its grid: {counted(steps, 'step')} of {rows} rows."
-            )
-            self._train(batches, steps, rates, work)
+    def run(self, work: Path) -> None:
+        tokens, rates = _COARSE if self.header.bits_per_weight < _COARSE_BITS else _FINE
+        tokens = self.study.cfg.training_tokens or tokens
+        examples = self._taught(tokens)
+        length = sum(len(example.ids) for example in examples) / len(examples)
+        rows = min(max(round(_STEP_TOKENS / length), 1), _MOST_ROWS)
+        batches = ShuffledBatches(examples, rows, seed=0)
+        steps = min(math.ceil(tokens / length / rows), _MOST_EPOCHS * batches.steps_per_epoch)
+        console.say(
+            f"Training {self.path.stem} on its grid: {counted(steps, 'step')} of {rows} rows."
+        )
+        self._train(batches, steps, rates, work)
         release_memory()
 
-    def _load(self) -> Any:
-        return AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
-
-    def _taught(self, text: TrainingText, tokens: int) -> Any:
-        examples = list(text.general)
-        rows = (x for x in shuffled_examples(text.own, self.header) if x.trained.any())
+    def _taught(self, tokens: int) -> Sequence[Example]:
+        examples = self.study.general_text()
+        rows = (
+            x for x in shuffled_examples(self.study.calibration, self.header) if x.trained.any()
+        )
         # The tuned weights are fitted to these, which hides their errors, so they come last.
-        fitted = list(islice(rows, text.tuned_rows))
+        fitted = list(islice(rows, self.study.own_rows()))
         for example in chain(rows, fitted):
             examples.append(example)
             tokens -= len(example.ids)
             if tokens <= 0:
                 break
-        key = [
-            self.key,
-            text.own.key,
-            [text.tuned_rows, len(examples)],
-            fingerprint([x.ids.tolist() for x in text.general]),
-        ]
-        return with_top_tokens(
-            examples, key, self._load, _TOP_TOKENS, self.trainer, self.hardware, self.store
-        )
+        key = fingerprint([[x.ids.tolist(), x.trained.tolist()] for x in examples])
+        return self.distillation.taught(examples, key)
 
     def _train(self, batches: ShuffledBatches, steps: int, rates: Rates, work: Path) -> None:
-        model = self._load().to(self.hardware.device)
+        model = load_model(self.study.model, torch.float32).to(self.hardware.device)
         matrices, vectors = self._hold_to_file(model)
         start = self._divergence(model, batches)
         if start < _COST_OF_CHANCE:
             rates = replace(rates, levels=min(rates.levels, _WALK / math.sqrt(steps)))
-        cfg = replace(self.trainer, strategy="ddp", max_grad_norm=0.0, resume_from=None)
-        checkpoints = Checkpoints(work / "checkpoints", keep=1)
-        plan = Plan(
+        self.distillation.train(
             model,
             batches,
             steps,
-            cfg,
             OptimizerConfig(schedule="linear"),
-            self.hardware,
-            checkpoints,
-            [],
+            work,
             seed=0,
             longest=max(len(example.ids) for example in batches.examples),
             optimizer=GridAdam(list(matrices.values()), list(vectors.values()), rates),
-            loss=_LOSS,
         )
-        run(plan, checkpoints.newest_state())
         end = self._divergence(model, batches)
         change = f"from {start:.4f} to {end:.4f} on training rows"
         if end <= start:
@@ -259,10 +236,10 @@ class GridTraining:
     @torch.no_grad()
     def _divergence(self, model: Any, batches: ShuffledBatches) -> float:
         rows = list(chain.from_iterable(islice(batches.from_step(0), _CHECKED_STEPS)))
-        objective, scale = Objective(model.eval(), self.hardware.device), 1 / _LOSS.count(rows)
+        objective, loss = Objective(model.eval(), self.hardware.device), self.distillation.loss
         groups = objective.split(rows, self.trainer.micro_tokens or self.hardware.micro_tokens)
         with self.hardware.autocast():
-            return sum(float(objective(group, scale, _LOSS)) for group in groups)
+            return sum(float(objective(group, 1 / loss.count(rows), loss)) for group in groups)
 
     def _write(self, model: Any, matrices: dict[str, OnGrid], vectors: dict[str, Tensor]) -> None:
         family = family_of(model.config)

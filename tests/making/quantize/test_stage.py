@@ -133,3 +133,9 @@ def test_the_file_follows_the_tokens_calibrated_on(calibrated, reference, model,
 def test_unusable_calibration_data_is_refused(split, message, reference, model, store):
     with pytest.raises(DataError, match=message):
         quantize(reference, model, "Q4_0", IMATRIX, split, store)
+
+
+def test_a_level_stays_greedy(calibrated, reference, model, store):
+    plain = quantize(reference, model, "Q8_0", QuantizingConfig(), None, store)
+    for file in (plain, calibrated):
+        assert read_header(file.path).metadata["general.sampling.temp"] == 0

@@ -7,6 +7,7 @@ from cogexp.making.quantize.tuned.study import own_packs
 from cogexp.models.compute.grids import GRIDS
 from cogexp.runtime.llama.child import run_in_child
 from cogexp.runtime.llama.header import read_header
+from cogexp.training import distillation
 from tests.making.quantize.in_child import through_ggml
 from tests.making.quantize.test_stage import tensor_bytes
 from tests.making.quantize.test_tuned import CALIBRATION, ROWS, Maker, divergence
@@ -23,11 +24,14 @@ def make(tmp_path_factory):
 def test_ggml_reads_back_the_weights_that_were_trained_and_they_beat_the_tuned(
     level, make, monkeypatch
 ):
-    plans, run = [], trained.run
-    monkeypatch.setattr(trained, "run", lambda plan, state: plans.append(plan) or run(plan, state))
+    plans, run = [], distillation.run
+    monkeypatch.setattr(
+        distillation, "run", lambda plan, state: plans.append(plan) or run(plan, state)
+    )
     file = make(level, "trained", **TOKENS)
     weights = {name: x.detach().numpy() for x, name, *_ in trained._matrices_of(plans[0].model)}
     stored = tensor_bytes(file.path)
+    assert read_header(file.path).metadata["general.sampling.temp"] == 0
     for tensor in read_header(file.path).tensors:
         if tensor.name in ("token_embd.weight", "blk.0.attn_v.weight", "blk.1.ffn_down.weight"):
             assert tensor.type_name in GRIDS
@@ -59,7 +63,7 @@ def test_a_long_training_from_a_good_start_changes_few_integers_and_gains(make, 
 
 def test_training_takes_rows_that_the_tuner_was_not_fitted_to_first(make, monkeypatch):
     plans = []
-    monkeypatch.setattr(trained, "run", lambda plan, state: plans.append(plan))
+    monkeypatch.setattr(distillation, "run", lambda plan, state: plans.append(plan))
     for tokens in (1000, 10**6):
         make("Q4_0", "trained", tuning_tokens=512, training_tokens=tokens)
     short, long = ({tuple(x.ids.tolist()) for x in plan.batches.examples} for plan in plans)

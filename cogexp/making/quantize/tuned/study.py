@@ -159,7 +159,7 @@ class Study:
         hardware: Hardware,
         one_task: bool = False,
     ) -> None:
-        self._one_task, self._calibration = one_task, calibration
+        self._one_task, self.calibration = one_task, calibration
         self.reference, self.model, self.cfg, self.store = reference, model, cfg, store
         # MPS has neither fp64 nor the factorizations.
         device = hardware.device if hardware.device.type == "cuda" else torch.device("cpu")
@@ -205,7 +205,7 @@ class Study:
 
     def own_rows(self) -> int:
         """How many of the shuffled calibration rows the tuner is given."""
-        return len(own_examples(self._calibration, self._own_tokens, self.header))
+        return len(own_examples(self.calibration, self._own_tokens, self.header))
 
     def _packs(self) -> list[Pack]:
         general = packs_of(self.general_text(), self.cfg.tuning_tokens)

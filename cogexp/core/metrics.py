@@ -210,7 +210,7 @@ def row_values(key: str, lines: Sequence[ExampleResult]) -> list[float]:
     An F1 is no mean over rows, so each gets the whole figure plus its own influence on it, which
     can take it beyond 0 and 1. Macro F1 counts each label apart, and micro F1 all as one.
     """
-    counts = [getattr(line, "counts", {}).get(key, {}) for line in lines]
+    counts = [line.counts.get(key, {}) for line in lines]
     found, seen = Counter[str](), Counter[str]()
     for row in counts:
         for label, (right, wrong) in row.items():

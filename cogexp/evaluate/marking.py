@@ -55,8 +55,8 @@ def _mark_with(scorer: Scorer, answered: Sequence[Answered]) -> list[tuple[Answe
             line.correct, line.reason = found.correct, found.reason or line.reason
         if item.free and item.free.trouble:
             line.reason = item.free.trouble
-        counts = getattr(line, "counts", {}) | found.counts
-        for name, value in (found.details | {"counts": counts}).items():
+        line.counts = line.counts | found.counts
+        for name, value in found.details.items():
             setattr(line, name, value)
     return list(zip(items, marks, strict=True))
 

@@ -45,8 +45,8 @@ def test_by_default_plain_text_fills_rows_that_the_model_takes(
 def test_an_answer_that_would_not_end_is_left_out_and_counted(
     max_length, context, limit, save, tokenizer, store, capsys
 ):
-    held_out = save("b.jsonl", [chat(LONG, "h"), chat("i", "j")])
-    test = save("c.jsonl", [chat(LONG, "k")])
+    held_out = save("b.jsonl", [chat("h" + LONG, "h"), chat("i", "j")])
+    test = save("c.jsonl", [chat("k" + LONG, "k")])
     cfg = DataConfig(save("a.jsonl", ROWS), held_out, test, max_length=max_length)
     data = prepare(cfg, tokenizer, store, context)
     assert answers(data) == ["b", "f"]
@@ -54,9 +54,9 @@ def test_an_answer_that_would_not_end_is_left_out_and_counted(
         f"{limit}.* are left out: all of 2 training rows, and some of 1 more.*a.jsonl, line 2",
         capsys.readouterr().err,
     )
-    assert list(data.eval.records) == [chat(LONG, "h"), chat("i", "j")]
+    assert list(data.eval.records) == [chat("h" + LONG, "h"), chat("i", "j")]
     assert list(data.eval.record_of) == [1]
-    assert (list(data.test.records), len(data.test.examples)) == ([chat(LONG, "k")], 0)
+    assert (list(data.test.records), len(data.test.examples)) == ([chat("k" + LONG, "k")], 0)
 
 
 def test_a_pair_needs_both_its_answers_whole(save, tokenizer, store):

@@ -13,7 +13,7 @@ from cogexp.data.tokens.masking import TurnFinder
 from cogexp.runtime.chat.amend import amend_template
 from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, render_prompt
 from tests.data.families import family_tokenizer
-from tests.data.samples import WEATHER, call, chat, turn
+from tests.data.samples import WEATHER, call, chat, trained_texts, turn
 
 EVERYTHING = {"system", "tools", "calls", "results", "training"}
 BARE = {"type": "function", "function": {"name": "ping"}}
@@ -72,6 +72,17 @@ def test_amending_changes_no_plain_chat_and_happens_once(family):
 @pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "llama3_2"])
 def test_a_template_that_shows_tools_is_left_alone(family):
     assert amend_template(family_tokenizer(family), EVERYTHING) == []
+
+
+def test_call_ids_are_adapted_to_a_template_that_insists_on_nine_characters(prepared, tokenizer):
+    tokenizer.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}{% for c in m.tool_calls or [] %}"
+        "{% if c.id | length != 9 %}{{ raise_exception('nine') }}{% endif %}"
+        "{{ c.function | tojson }}{{ c.id }}{% endfor %}{{ m.content + eos_token }}{% endfor %}"
+    )
+    calling = turn("assistant", "", tool_calls=[call() | {"id": "call_8Fq2LmZ0aa"}])
+    data = prepared(tokenizer, [{"messages": [turn("user", "a"), calling], "tools": [WEATHER]}])
+    assert trained_texts(tokenizer, data.train.examples)[0].endswith("}}Fq2LmZ0aa<|im_end|>")
 
 
 def test_a_template_is_a_program_in_a_sandbox(tokenizer):

@@ -1,16 +1,19 @@
 """One reader for each kind of file. The content decides the kind."""
 
 import gzip
+import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from cogexp.core.errors import DataError, first_line
-from cogexp.data.read import json_files, tables, workbooks
+from cogexp.data.read import json_files, markup, tables, workbooks
 from cogexp.data.read.decoding import TextFile, open_bytes
-from cogexp.data.read.rows import Request, Row
+from cogexp.data.read.rows import CLASS_NAMES, UNLABELLED, Request, Row
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
@@ -18,6 +21,7 @@ PROSE_SUFFIXES = (".md", ".markdown", ".rst")
 SUFFIXES = (
     *(*JSON_SUFFIXES, *TABLE_SUFFIXES, *PROSE_SUFFIXES),
     *(".txt", ".text", ".xlsx", ".xlsm", ".parquet", ".arrow"),
+    *(".conll", ".bio", ".iob", ".lu", ".train", ".valid", ".test"),
 )
 
 _NOT_DATA = {
@@ -49,8 +53,14 @@ def suffix_of(path: Path) -> str:
 
 
 def read_rows(path: Path, request: Request) -> Iterator[Row]:
-    try:
+    with reading(path):
         yield from _reader(path, request)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise DataError(
             f"{path} is a damaged or incomplete gzip file ({first_line(error)}). Fetch it again."
@@ -86,16 +96,41 @@ def _text_reader(file: TextFile, request: Request) -> Iterator[Row]:
             f"{file.path} is an HTML page, such as an error or login page, not the data. "
             "Download the raw file again."
         )
-    is_prose = request.needs_answer and not request.text_is_prompt
-    if (suffix in PROSE_SUFFIXES and is_prose) or not file.head.strip():
+    if not file.head.strip():
         return _read_passages(file)
-    if suffix in JSON_SUFFIXES or json_files.starts_with_a_row(file.head):
-        return json_files.read(file, request)
-    if suffix in TABLE_SUFFIXES or tables.has_known_header(file.head, request):
-        return tables.read(file, request)
+    if reader := structured_reader(file, request):
+        return reader(file)
     if suffix in (".xlsx", ".xlsm", ".parquet", ".arrow"):
         raise DataError(f"{file.path} is named {suffix} but holds text. Fetch or save it again.")
-    return _read_passages(file) if is_prose else _read_lines(file)
+    is_open = request.needs_answer and not request.cfg.columns.get("text")
+    if is_open and (structure := markup.structure_in(file.head, suffix)):
+        raise DataError(
+            f"{file.path} {structure}. Save it as a table under a first row such as text,label. "
+            "Or pass +data.columns.text=text to read it as plain text."
+        )
+    return _read_passages(file) if _is_prose(request) else _read_lines(file)
+
+
+def _is_prose(request: Request) -> bool:
+    return request.needs_answer and not request.text_is_prompt
+
+
+def structured_reader(
+    file: TextFile, request: Request
+) -> Callable[[TextFile], Iterator[Row]] | None:
+    """None for a text in which no rows are to be seen."""
+    suffix, may_guess = suffix_of(file.path), not request.cfg.columns.get("text")
+    is_markdown = suffix in PROSE_SUFFIXES and _is_prose(request)
+    if not is_markdown and (suffix in JSON_SUFFIXES or json_files.starts_with_a_row(file.head)):
+        return partial(json_files.read, request=request)
+    if may_guess and (reader := markup.reader_of(file, suffix)):
+        return reader
+    if is_markdown and not (may_guess and all(x[0] == "|" for x in markup.first_lines(file.head))):
+        return None
+    is_table = suffix in TABLE_SUFFIXES or tables.has_known_header(file.head, request)
+    if is_table or (may_guess and tables.is_a_table(file.head, request)):
+        return partial(tables.read, request=request)
+    return None
 
 
 def _read_passages(file: TextFile) -> Iterator[Row]:
@@ -129,23 +164,53 @@ def _read_arrow(path: Path, head: bytes) -> Iterator[Row]:
     with open_bytes(path) as file:
         try:
             if head.startswith(b"PAR1"):
-                batches = parquet.ParquetFile(file).iter_batches(_BATCH)
+                reader = parquet.ParquetFile(file)
+                schema, batches = reader.schema_arrow, reader.iter_batches(_BATCH)
             elif head.startswith(b"ARROW1"):
                 reader = pa.ipc.open_file(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
+                schema, batches = (
+                    reader.schema,
+                    map(reader.get_batch, range(reader.num_record_batches)),
+                )
             else:
                 batches = pa.ipc.open_stream(file)
-            yield from rows_of(row for batch in batches for row in batch.to_pylist())
+                schema = batches.schema
+            info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+            rows = (row for batch in batches for row in batch.to_pylist())
+            yield from rows_of(rows, info.get("features", {}))
         except pa.ArrowException as error:
             raise DataError(
                 f"{path} is damaged or incomplete ({first_line(error)}). Fetch it again."
             ) from error
 
 
-def rows_of(rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
+def rows_of(rows: Iterable[dict[str, Any]], features: Mapping[str, Any]) -> Iterator[Row]:
+    """`features` are those of `datasets`, which keeps a ClassLabel as its number."""
+    classes = {name: names for name, kind in features.items() if (names := _class_names(kind))}
     for number, row in enumerate(rows, 1):
         cells = {name: _without_padding(value) for name, value in row.items()}
-        yield Row(f"row {number}", cells, written=row)
+        for name in classes.keys() & cells.keys():
+            cells[name] = _named(cells[name], classes[name], "tokens" not in row)
+        is_hidden = bool(classes) and all(row.get(name) == -1 for name in classes)
+        why, tool = UNLABELLED if is_hidden else "", CLASS_NAMES if classes else ""
+        yield Row(f"row {number}", cells, written=row, left_out=why, tool=tool)
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    if isinstance(feature, list):
+        return _class_names(next(iter(feature), None))
+    if not isinstance(feature, dict):
+        return None
+    is_label = feature.get("_type") == "ClassLabel"
+    return feature.get("names") if is_label else _class_names(feature.get("feature"))
+
+
+def _named(value: Any, names: list[str], may_be_vector: bool) -> Any:
+    if not isinstance(value, list):
+        return names[value] if isinstance(value, int) and 0 <= value < len(names) else None
+    if may_be_vector and len(value) == len(names) > 2 and all(item in (0, 1) for item in value):
+        return [name for name, has in zip(names, value, strict=True) if has]
+    return [_named(item, names, False) for item in value]
 
 
 def _without_padding(value: Any) -> Any:

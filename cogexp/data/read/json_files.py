@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, TextIO
 
 from cogexp.core.errors import DataError
@@ -25,6 +26,13 @@ from cogexp.data.records.columns import count_known
 
 _BLOCK = 1 << 20
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_OF_A_TASK = {"annotations", "completions", "result"}  # Label Studio may save a file for each
+# Where the tools that export a whole project as one object keep its examples.
+_PROJECTS = {
+    ("rasa_nlu_data", "common_examples"): "Rasa",
+    ("utterances",): "LUIS",
+    ("assets", "utterances"): "Azure's language service",
+}
 
 
 def starts_with_a_row(head: str) -> bool:
@@ -78,6 +86,8 @@ def _row(where: str, value: Any) -> Row:
         return Row(where, value)
     if isinstance(value, list) and value and is_turn(value[0]):
         return Row(where, {"messages": value})
+    if isinstance(value, list) and [type(item) for item in value] == [str, dict]:
+        return Row(where, {"text": value[0], **value[1]}, tool="spaCy")
     if isinstance(value, str | None):
         return Row(where, {"text": value})
     return Row(where, BadRow('the row is not an object such as {"prompt": …, "response": …}'))
@@ -87,9 +97,27 @@ def _holds_objects(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
+def _project(whole: dict[str, Any]) -> tuple[str, list[Any]] | None:
+    for keys, tool in _PROJECTS.items():
+        inner: Any = whole
+        for key in keys:
+            inner = inner.get(key) if isinstance(inner, dict) else None
+        if (
+            _holds_objects(inner)
+            and "text" in inner[0]
+            and inner[0].keys() & {"intent", "entities"}
+        ):
+            return tool, inner
+    return None
+
+
 def _rows_inside(whole: dict[str, Any], request: Request) -> list[Any] | None:
     """The rows of a file that is one object: {"data": [rows]}, or one of pandas' layouts."""
     values = list(whole.values())
+    if isinstance(whole.get("data") or whole.get("task"), dict) and whole.keys() & _OF_A_TASK:
+        return None
+    if whole.keys() == {"classes", "annotations"} and isinstance(whole["annotations"], list):
+        return whole["annotations"]  # spaCy's pairs, as annotators for it save them
     if isinstance(whole.get("columns"), list) and isinstance(whole.get("data"), list):
         names = [str(name) for name in whole["columns"]]
         if all(isinstance(row, list) and len(row) == len(names) for row in whole["data"]):
@@ -98,7 +126,7 @@ def _rows_inside(whole: dict[str, Any], request: Request) -> list[Any] | None:
     objects = [value for value in values if isinstance(value, dict) and value]
     if not count_known(whole, request.cfg.columns):
         tables = [name for name, value in whole.items() if _holds_objects(value)]
-        if tables and len(chosen := of_split(tables, request, "The file")) == 1:
+        if tables and len(chosen := of_split(tables, request)) == 1:
             return whole[chosen[0]]
         if len(objects) == len(values) and all(count_known(v, request.cfg.columns) for v in values):
             return objects or None
@@ -126,11 +154,14 @@ class _Values:
             else:
                 where, value = f"line {self._line}", self._value()
                 alone = first and isinstance(value, dict) and not self._peek()
-                inside = _rows_inside(value, request) if alone else None
+                tool, inside = (
+                    (_project(value) or ("", _rows_inside(value, request))) if alone else ("", None)
+                )
                 if inside is None:
                     yield _row(where, value)
-                else:
-                    yield from (_row(f"item {n}", item) for n, item in enumerate(inside, 1))
+                for number, item in enumerate(inside or (), 1):
+                    row = _row(f"item {number}", item)
+                    yield replace(row, tool=tool) if tool else row
             first = False
 
     def _items(self) -> Iterator[Row]:

@@ -18,6 +18,8 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels"
+UNLABELLED = "as not labelled"
+CLASS_NAMES = "ClassLabel columns, by their names"
 
 
 class BadRow(DataError):
@@ -38,6 +40,8 @@ class Row:
     cells: Mapping[str, Any] | BadRow
     continues: bool = False  # this text goes on from the row before, in one document
     written: Mapping[str, Any] | None = None  # as the file has it, where `cells` are tidied
+    left_out: str = ""  # why it is not to be trained, such as UNLABELLED
+    tool: str = ""  # the one that wrote it, where the file's layout shows that
 
 
 @dataclass
@@ -52,9 +56,10 @@ class Request:
     needs_answer: bool = True
     may_lack_answer: bool = False  # a teacher fills in those that are missing
     text_is_prompt: bool = False  # then a text alone is such a row too
-    # The roles that a file's values showed. Other files of the same data take them over.
+    # The roles and the form of answer that a file's values showed. The data's other files follow.
     guessed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    offered: dict[str, None] = field(default_factory=dict)  # the names that might be splits
 
     @property
     def is_for_prediction(self) -> bool:

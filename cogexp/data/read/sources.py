@@ -11,15 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.core.errors import DataError, first_line, hub_reason
-from cogexp.core.store import ENTRY_FOLDER, content_hash
+from cogexp.core.store import ENTRY_FOLDER, content_hash, fingerprint
 from cogexp.data import bundled
-from cogexp.data.read.formats import SUFFIXES, read_rows, rows_of, suffix_of
-from cogexp.data.read.rows import Request, Row
-from cogexp.data.read.split_names import of_split
+from cogexp.data.read.decoding import TextFile
+from cogexp.data.read.formats import (
+    SUFFIXES,
+    read_rows,
+    reading,
+    rows_of,
+    structured_reader,
+    suffix_of,
+)
+from cogexp.data.read.markup import is_rasa
+from cogexp.data.read.rows import MAX_ROW_CHARACTERS, UNLABELLED, Request, Row
+from cogexp.data.read.split_names import are_splits, of_split
 
 # Files that describe a folder of data, and the locks that Office leaves beside open files.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.|$)|~\$", re.I)
-
+_NO_CLASS = re.compile(r"unsup|unlabell?ed", re.I)
+_LONGEST_EXAMPLE = 20_000  # bytes; folders of longer files may as well be shelves of books
 
 _MARKS_OF_A_RUN = (".hydra", "multirun.yaml", "comparison.json", "mlflow.db", "model.safetensors")
 _OUR_FILES = ("metrics.jsonl", "examples.jsonl", "result.json", "results.csv", "examples.csv")
@@ -44,13 +54,9 @@ def find_sources(path: str, request: Request) -> list[Source]:
     if local.is_dir():
         if _is_saved_dataset(local):
             return [_saved(local, request)]
-        return _files(local, _visible_files(local), request)
+        names = _visible_files(local)
+        return _classes(local, names, request) or _files(local, names, request)
     if local.is_file():
-        if request.split_is_required and suffix_of(local) not in (".xlsx", ".xlsm"):
-            raise DataError(
-                f"{path} is one file, so it has no split {request.split}. Remove data.split and "
-                "data.eval_split; data.eval_path names a file to hold out."
-            )
         return [_file(local, local.name, request)]
     if local.exists():
         raise DataError(f"{path} is a pipe or a device, which cannot be read twice. Save it first.")
@@ -110,21 +116,79 @@ def _files(folder: Path, names: Sequence[str], request: Request) -> list[Source]
     data = [
         name
         for name in names
-        if suffix_of(Path(name)) in SUFFIXES and not _NOT_DATA.match(Path(name).name)
+        if suffix_of(Path(name)) in SUFFIXES or _is_nlu(folder / name, request)
+        if not _NOT_DATA.match(Path(name).name)
     ]
+    if not request.cfg.columns.get("text") and any(name.endswith(".ann") for name in names):
+        raise DataError(
+            f"{folder} has brat's .ann files, which are not read. Export them as CoNLL or JSON "
+            "Lines, or pass +data.columns.text=text to read the texts alone."
+        )
     if not data:
         raise DataError(f"{folder} holds no data files. These are read: {' '.join(SUFFIXES)}.")
-    if others := sorted(set(names) - set(data)):
+    _note_left_out(set(names) - set(data), request)
+    each = replace(request, split_is_required=False)
+    return [_file(folder / name, name, each) for name in of_split(data, request)]
+
+
+def _is_nlu(file: Path, request: Request) -> bool:
+    """Of a Rasa project's YAML files, the stories, rules and settings hold no examples."""
+    return suffix_of(file) in (".yml", ".yaml") and is_rasa(TextFile.detect(file, request).head)
+
+
+def _classes(folder: Path, names: Sequence[str], request: Request) -> list[Source]:
+    """A folder for each class with a file for each text, or such a tree for each split."""
+    names = [name for name in names if not _NOT_DATA.match(Path(name).name)]
+    texts = [Path(x) for x in names if re.fullmatch(r"\.(txt|text|eml|\d+)|", suffix_of(Path(x)))]
+    has_other_data = any(suffix_of(Path(x)) in set(SUFFIXES) - {".txt", ".text"} for x in names)
+    tops = {path.parts[0] for path in texts if path.parent.name}
+    skipped = int(are_splits(tops))
+    inside = [path for path in texts if len(path.parts) > 1 + skipped]
+    labels = {path: "/".join(path.parts[skipped:-1]) for path in inside}
+    is_tree = len(set(labels.values())) > 1 and 2 * len(inside) > len(names) and not has_other_data
+    if not is_tree or request.cfg.columns.get("text") or are_splits(x.stem for x in inside):
+        return []
+    first = TextFile.detect(folder / inside[0], request)
+    if first.head.strip() and structured_reader(first, request):
+        return []
+    size = sum((folder / path).stat().st_size for path in inside) / len(inside)
+    if size > _LONGEST_EXAMPLE and not request.cfg.columns.get("output"):
+        raise DataError(
+            f"{folder} has long texts in folders such as {labels[inside[0]]}. Pass "
+            "+data.columns.output=label if each folder is a class, or +data.columns.text=text "
+            "for plain text."
+        )
+    _note_left_out(set(names) - {path.as_posix() for path in inside}, request)
+    request.notes.append("To read the files as plain text instead, pass +data.columns.text=text")
+    if skipped:
+        chosen = of_split(sorted(tops), request)
+        inside = [path for path in inside if path.parts[0] in chosen]
+
+    def rows() -> Iterator[Row]:
+        for path in inside:
+            with reading(folder / path), TextFile.detect(folder / path, request).open() as file:
+                text = file.read(MAX_ROW_CHARACTERS + 1).strip()
+            cells = {"file": path.as_posix(), "text": text, "label": labels[path]}
+            why = UNLABELLED if _NO_CLASS.fullmatch(labels[path]) else ""
+            yield Row(path.as_posix(), cells, left_out=why, tool="a folder for each class")
+
+    def content_key() -> str:
+        files = (_file(folder / path, path.as_posix(), request) for path in inside)
+        return fingerprint([[file.name, file.content_key()] for file in files])
+
+    return [Source(str(folder), folder.absolute().name, rows, content_key)]
+
+
+def _note_left_out(names: set[str], request: Request) -> None:
+    if others := sorted(names):
         more = f" and {len(others) - 3:,} more" if len(others) > 3 else ""
         request.notes.append(f"Not data, so left out: {', '.join(others[:3])}{more}.")
-    each = replace(request, split_is_required=False)
-    return [_file(folder / name, name, each) for name in of_split(data, request, str(folder))]
 
 
 def _one_split(names: Sequence[str], request: Request, owner: str) -> str:
+    chosen = of_split(names, replace(request, notes=[]))
     if request.split in names:
         return request.split
-    chosen = of_split(names, replace(request, notes=[]), owner)
     if len(chosen) != 1:
         raise DataError(
             f"{owner} has the splits {', '.join(names)}. Name one with data.split, or with "
@@ -137,14 +201,12 @@ def _dataset(loaded: Any, path: str, name: str, request: Request) -> Source:
     if isinstance(loaded, dict):
         split = _one_split(list(loaded), request, path)
         loaded, path, name = loaded[split], f"{path} [{split}]", f"{name} [{split}]"
-    elif request.split_is_required:
-        raise DataError(f"{path} has no splits. Remove data.split and data.eval_split.")
     rows = loaded.with_format(None)
 
     def content_key() -> str:
         return "".join(content_hash(Path(file["filename"])) for file in loaded.cache_files)
 
-    return Source(path, name, partial(rows_of, rows), content_key)
+    return Source(path, name, partial(rows_of, rows, loaded.features.to_dict()), content_key)
 
 
 def _is_saved_dataset(folder: Path) -> bool:

@@ -155,6 +155,18 @@ def has_known_header(head: str, request: Request) -> bool:
     )
 
 
+def is_a_table(head: str, request: Request) -> bool:
+    """Whether a text has a row of names, known or not, above rows that are all as wide."""
+    dialect = _dialect(head, request)
+    header, *rows = [cells for cells in dialect.first_rows(head) if cells] or [[]]
+    if len(header) < 2 or len(rows) < 2 or not (request.needs_answer or dialect.separator == "\t"):
+        return False
+    name = rf"([^\W\d][\w-]*)( [\w-]+){{0,{_WORDS_IN_A_NAME - 1}}}"
+    return all(re.fullmatch(name, cell.strip()) for cell in header) and all(
+        len(cells) == len(header) and not any(map(str.__eq__, cells, header)) for cells in rows
+    )
+
+
 def read(file: TextFile, request: Request) -> Iterator[Row]:
     dialect = _dialect(file.head, request)
     if dialect.separator == "\t" and _quotes_are_text(file, dialect):

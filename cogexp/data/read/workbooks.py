@@ -153,7 +153,7 @@ def _choose_sheets(book: Any, path: Path, request: Request) -> list[str]:
             f"{path.name}: sheets that are hidden or have no known header were left out: "
             f"{', '.join(others)}."
         )
-    return of_split(tables, request, str(path))
+    return of_split(tables, request)
 
 
 def _read_sheet(sheet: Any, path: Path, request: Request, among_several: bool) -> Iterator[Row]:

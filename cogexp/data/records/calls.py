@@ -1,6 +1,7 @@
 """Tools and calls of them, from any service's spelling or an MCP server's into OpenAI's."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ from cogexp.data.read.rows import (
 
 _GROUPS = ("functionDeclarations", "function_declarations", "tools")  # Gemini's and Bedrock's
 _CAPITAL_TYPES = ("OBJECT", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "ARRAY")
+_PYTHON_TYPES = {
+    **{name.lower(): name.lower() for name in _CAPITAL_TYPES},
+    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"},
+    **dict.fromkeys(("list", "tuple", "set"), "array"),
+}
 
 
 def read_tools(tools: Any) -> list[Record]:
@@ -69,7 +75,30 @@ def _read_tool(tool: Any) -> Record:
         )
         if not isinstance(function["parameters"], dict):
             raise BadRow(f"the parameters of {name} are not a JSON schema")
+        function["parameters"] = _as_schema(function["parameters"])
     return {"type": "function", "function": function}
+
+
+def _as_schema(parameters: Record) -> Record:
+    """xLAM and Needle list the parameters bare, each with a type such as "List[int], optional"."""
+    given = {name: {"type": x} if isinstance(x, str) else x for name, x in parameters.items()}
+    is_bare = all(isinstance(x, dict) and isinstance(x.get("type"), str) for x in given.values())
+    if not given or not is_bare or parameters.get("type") in ("object", "dict") or "$ref" in given:
+        return parameters
+    properties, required = {}, []
+    for name, spec in given.items():
+        kind, inner, *_ = [
+            *map(_PYTHON_TYPES.get, re.findall(r"\w+", spec["type"].lower())),
+            None,
+            None,
+        ]
+        details = {key: x for key, x in spec.items() if key not in ("type", "required")}
+        items: Record = {"items": {"type": inner}} if kind == "array" and inner else {}
+        properties[name] = ({"type": kind} if kind else {}) | items | details
+        has_default = "optional" in spec["type"].lower() or "default" in spec
+        if spec.get("required", isinstance(parameters[name], dict) and not has_default):
+            required.append(name)
+    return {"type": "object", "properties": properties, "required": required}
 
 
 def _lower_types(schema: Any) -> Any:

@@ -137,6 +137,10 @@ def count_known(names: Iterable[str], chosen: Mapping[str, str]) -> int:
     return len({simplify(name) for name in names if len(name) < 200} & (_KNOWN | named) - {""})
 
 
+def names_an_answer(name: str) -> bool:
+    return bool(_candidates("output", [name]))
+
+
 def _named_in(path: str) -> list[str]:
     return [path, *(part.split(".")[0] for part in path.split("+"))]
 
@@ -208,7 +212,7 @@ def _candidates(role: str, names: Sequence[str]) -> list[str]:
 
 def _locate_all(role: str, path: str, names: Sequence[str]) -> list[str]:
     """The columns in "title+body". A name may have a plus of its own, so the longest goes first."""
-    pieces, found = path.split("+"), []
+    pieces, found = path.split("+"), list[str]()
     while pieces:
         for end in range(len(pieces), 0, -1):
             if column := _locate("+".join(pieces[:end]), names):

@@ -3,10 +3,11 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from cogexp.core import console
@@ -16,21 +17,23 @@ from cogexp.data.examples import Record
 from cogexp.data.read.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
+    UNLABELLED,
     BadRow,
     Request,
     Row,
     as_text,
-    is_blank,
     whole_request,
 )
 from cogexp.data.read.sources import Source, find_sources
+from cogexp.data.read.split_names import check_split, of_split, split_of
+from cogexp.data.records.annotations import Form, Marks, form_of
 from cogexp.data.records.calls import read_tool_list
 from cogexp.data.records.chats import check_chat
 from cogexp.data.records.columns import ASKED, Layout
-from cogexp.data.records.layouts import layouts_of
-from cogexp.data.records.shapes import is_kept, lacks_answer, opened, to_record, way_in
+from cogexp.data.records.opening import OpenSource, cells_of
+from cogexp.data.records.shapes import is_kept, lacks_answer, to_record
 
-_ROWS_THAT_SHOW_THE_SHAPE, _ROWS_PAST_A_BAD_ONE = 100, 20
+_UNWANTED, _OF_OTHER_SPLITS = "as marked not to be trained", "as of other splits"
 _ENCODE = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -49,10 +52,12 @@ class Tally:
 class ReadCounts:
     rows: int = 0
     blank: int = 0
-    unwanted: int = 0  # they say that they are not to be trained
+    left_out: dict[str, int] = field(default_factory=dict)  # by the reason
     bad: Tally = field(default_factory=Tally)
     is_text: bool = False
     labelled: bool = False  # the answers' column is one of labels
+    recognised: list[str] = field(default_factory=list)  # the tool, the form of answer, the split
+    parts: list[str] = field(default_factory=list)  # "validation" and "test", in a split column
     shapes: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)  # what a chat template must show
     notes: list[str] = field(default_factory=list)
@@ -103,126 +108,157 @@ def read_items(
     path: str, sources: Sequence[Source], request: Request, counts: ReadCounts
 ) -> Iterator[Item]:
     """Every usable row of `sources`. `counts` is complete once they have all been taken."""
-    tools = read_tool_list(request.cfg.tools) if request.cfg.tools else []
     if request.may_lack_answer and len(sources) > 1 and not request.text_is_prompt:
-        request.text_is_prompt = any(_has_chats(source, request) for source in sources)
+        request.text_is_prompt = any(_has_chats(source, sources, request) for source in sources)
+    reader = _Reader(path, sources, request, counts)
     for source in sources:
-        yield from _read_source(source, tools, request, counts)
+        yield from reader.items(OpenSource(source, sources, request))
     counts.notes, counts.guessed = list(dict.fromkeys(request.notes)), request.guessed
     if not counts.rows:
-        if counts.unwanted:
-            raise DataError(f"{path}: every row is marked as not to be trained. Check its flags.")
+        if counts.left_out:
+            raise DataError(f"{path}: every row is left out, {' or '.join(counts.left_out)}.")
         if counts.bad.count:
             raise DataError(f"{path} has only bad rows. The first is {counts.bad.first}.")
         raise DataError(f"{path} is empty: it has no rows of data. Fetch or save it again.")
 
 
-def _has_chats(source: Source, request: Request) -> bool:
-    items = _read_source(source, [], replace(request, notes=[], guessed={}), ReadCounts())
-    return any("messages" in item.record for item in islice(items, 1))
+def _has_chats(source: Source, sources: Sequence[Source], request: Request) -> bool:
+    file = OpenSource(source, sources, replace(request, notes=[], guessed={}))
+    return any(file.layouts.of(x).shape != "text" for x in islice(cells_of(file.first), 1))
 
 
-def _read_source(
-    source: Source, tools: list[Record], request: Request, counts: ReadCounts
-) -> Iterator[Item]:
-    rows = source.rows() if request.is_for_prediction else _without_blanks(source.rows(), counts)
-    first = list(_first_rows(rows))
-    way = (
-        way_in(sound[0], request.cfg.columns, request.needs_answer)
-        if (sound := _cells(first))
-        else ()
-    )
-    if way:
-        request.notes.append(f'The rows of {source.name} lie inside "{".".join(way)}".')
-        first, rows = list(_opened(first, way)), _opened(rows, way)
+class _Reader:
+    """What holds for all the files of one path."""
 
-    def again() -> Iterator[Mapping[str, Any]]:
-        notes = list(request.notes)
-        try:
-            yield from (
-                x.cells for x in _opened(source.rows(), way) if not isinstance(x.cells, BadRow)
-            )
-        finally:
-            request.notes[:] = notes  # the first reading makes them
+    def __init__(
+        self, path: str, sources: Sequence[Source], request: Request, counts: ReadCounts
+    ) -> None:
+        self._path, self._sources, self._request, self._counts = path, sources, request, counts
+        self._tools = read_tool_list(request.cfg.tools) if request.cfg.tools else []
+        self._form: Form | None = None
+        self._splits: list[str] | None = None  # the values of a split column that are wanted
 
-    layouts = layouts_of(_cells(first), again, request, source.path)
+    def items(self, file: OpenSource) -> Iterator[Item]:
+        request, counts, source = self._request, self._counts, file.source
+        self._recognise(file.export.name)
+        if file.split_column and self._splits is None:
+            self._splits = self._choose_splits(file)
+        check_split(request, self._path)
+        if file.layouts.has_marks and self._form is None:
+            self._form = self._find_form(file)
+        is_object = self._form is not None and self._form.is_object
+        counts.labelled |= file.layouts.has_labels and not is_object
+        last = None
+        for row in file.rows:
+            try:
+                item, layout = self._read(row, file)
+            except BadRow as error:
+                if not request.cfg.skip_bad_rows:
+                    may_skip = request.needs_answer and self._has_a_sound_row(file)
+                    raise error.at(f"{source.path}, {row.where}", may_skip) from error
+                counts.bad.add(f"{source.name}, {row.where}: {error}")
+                continue
+            if isinstance(item, str):
+                counts.left_out[item] = counts.left_out.get(item, 0) + 1
+                continue
+            if counts.rows and counts.is_text != (layout.shape == "text"):
+                raise DataError(
+                    f"{source.path}, {row.where}: plain text and questions with answers are mixed. "
+                    "Name the files of one kind, with a glob such as '*.jsonl'."
+                )
+            if layout is not last:
+                _note_layout(last := layout, request.cfg, counts)
+            _count(item, counts)
+            yield item
+        counts.blank += file.blank
 
-    def read(row: Row) -> tuple[Item | None, Layout]:
-        if isinstance(row.cells, BadRow):
-            raise row.cells
-        layout = layouts.of(row.cells)
-        if request.needs_answer and not is_kept(row.cells, layout):
-            return None, layout
-        return _item(row, _record(row, layout, tools, request), source.name), layout
+    def _read(self, row: Row, file: OpenSource) -> tuple[Item | str, Layout]:
+        """The row's item, or why it is left out."""
+        request, cells = self._request, row.cells
+        if isinstance(cells, BadRow):
+            raise cells
+        why = "" if request.is_for_prediction else row.left_out
+        if self._splits is not None:
+            if split_of(cells.get(file.split_column or "")) not in self._splits:
+                why = _OF_OTHER_SPLITS
+            cells = file.without_split(cells)
+        layout = file.layouts.of(cells)
+        if not why and request.needs_answer and not is_kept(cells, layout):
+            why = _UNWANTED
+        if not why and self._form and file.layouts.has_marks and layout.shape == "instruction":
+            answer = self._form.answer(file.layouts.marks(cells, layout, row.written))
+            cells = {**cells, layout.columns["output"]: answer}
+            why = UNLABELLED if answer is None and file.export.may_be_unlabelled else ""
+        if why == UNLABELLED and request.may_lack_answer:
+            cells, why = {**cells, layout.columns.get("output", ""): None}, ""
+        if why:
+            return why, layout
+        record = _record(cells, row.continues, layout, self._tools, request)
+        return _item(row, record, file.source.name), layout
 
-    def is_sound(row: Row) -> bool:
-        with suppress(BadRow):
-            return bool(read(row))
+    def _has_a_sound_row(self, file: OpenSource) -> bool:
+        for row in file.first:
+            with suppress(BadRow):
+                return bool(self._read(row, file))
         return False
 
-    last = None
-    for row in chain(first, rows):
-        try:
-            item, layout = read(row)
-        except BadRow as error:
-            if not request.cfg.skip_bad_rows:
-                may_skip = request.needs_answer and any(map(is_sound, first))
-                raise error.at(f"{source.path}, {row.where}", may_skip) from error
-            counts.bad.add(f"{source.name}, {row.where}: {error}")
-            continue
-        if item is None:
-            counts.unwanted += 1
-            continue
-        if counts.rows and counts.is_text != (layout.shape == "text"):
-            raise DataError(
-                f"{source.path}, {row.where}: plain text and questions with answers are mixed. "
-                "Name the files of one kind, with a glob such as '*.jsonl'."
+    def _recognise(self, what: str) -> None:
+        if what and what not in self._counts.recognised:
+            self._counts.recognised.append(what)
+
+    def _all(self, open_one: OpenSource) -> Iterator[OpenSource]:
+        for source in self._sources:
+            is_open = source is open_one.source
+            yield open_one if is_open else OpenSource(source, self._sources, replace(self._request))
+
+    def _choose_splits(self, first: OpenSource) -> list[str]:
+        sizes = Counter(
+            split_of(cells.get(file.split_column or ""))
+            for file in self._all(first)
+            for cells in file.again()
+        )
+        listed = ", ".join(f"{name} {size:,}" for name, size in sizes.most_common(6))
+        self._recognise(f'"{first.split_column}" as the split ({listed})')
+        chosen = of_split(list(sizes), replace(self._request, notes=[]))
+        if "train" in chosen:
+            self._counts.parts = [
+                x for x in ("validation", "test") if x in sizes and x not in chosen
+            ]
+        return chosen
+
+    def _find_form(self, first: OpenSource) -> Form:
+        """From all rows, since one with two labels may come late. Held-out data follows it."""
+
+        def marks() -> Iterator[Marks]:
+            for file in self._all(first):
+                for cells in file.again() if file.layouts.has_marks else ():
+                    with suppress(BadRow):  # reading it in earnest will say so
+                        if (layout := file.layouts.of(cells)).shape == "instruction":
+                            yield file.layouts.marks(cells, layout)
+
+        layouts, request = first.layouts, self._request
+        if layouts.are_single_labels and len(self._sources) == 1:
+            form = Form()
+        else:
+            form = form_of(marks(), first.export.may_be_unlabelled, layouts.are_in_cells)
+        if "form" in request.guessed:
+            trained = Form(**json.loads(request.guessed["form"]))
+            is_none = trained.blank_is_none or form.blank_is_none
+            form = replace(
+                trained, separator=form.separator or trained.separator, blank_is_none=is_none
             )
-        if layout is not last:
-            _note_layout(last := layout, request.cfg, counts)
-        _count(item, counts)
-        counts.labelled = counts.labelled or layouts.has_labels
-        yield item
+        request.guessed = request.guessed | {"form": json.dumps(asdict(form))}
+        self._recognise(form.description)
+        return form
 
 
-def _cells(rows: Iterable[Row]) -> list[Mapping[str, Any]]:
-    return [row.cells for row in rows if not isinstance(row.cells, BadRow)]
-
-
-def _opened(rows: Iterable[Row], way: tuple[str, ...]) -> Iterator[Row]:
-    for row in rows:
-        if not way or isinstance(row.cells, BadRow):
-            yield row
-        else:
-            inner = enumerate(opened(row.cells, way), 1)
-            yield from (Row(f"{row.where}, part {number}", cells) for number, cells in inner)
-
-
-def _without_blanks(rows: Iterable[Row], counts: ReadCounts) -> Iterator[Row]:
-    for row in rows:
-        if isinstance(row.cells, BadRow) or row.continues:
-            yield row
-        elif all(map(is_blank, row.cells.values())):
-            counts.blank += 1
-        else:
-            yield row
-
-
-def _first_rows(rows: Iterator[Row]) -> Iterator[Row]:
-    """A few past a bad row at most, where reading on for the shape might take long."""
-    for row in islice(rows, _ROWS_THAT_SHOW_THE_SHAPE):
-        yield row
-        if isinstance(row.cells, BadRow):
-            yield from islice(rows, _ROWS_PAST_A_BAD_ONE)
-            return
-
-
-def _record(row: Row, layout: Layout, tools: list[Record], request: Request) -> Record:
-    assert not isinstance(row.cells, BadRow)
-    if row.continues:  # inside a document, even a passage of blank lines is kept
-        return {"text": as_text(row.cells["text"])}
+def _record(
+    cells: Mapping[str, Any], continues: bool, layout: Layout, tools: list[Record], request: Request
+) -> Record:
+    if continues:  # inside a document, even a passage of blank lines is kept
+        return {"text": as_text(cells["text"])}
     needs_answer = request.needs_answer and not request.may_lack_answer
-    record = to_record(row.cells, layout, needs_answer, request.is_for_prediction)
+    record = to_record(cells, layout, needs_answer, request.is_for_prediction)
     if request.may_lack_answer and "messages" in record and not lacks_answer(record):
         check_chat(record["messages"])
     if "messages" in record:
@@ -277,9 +313,10 @@ def reading_lines(path: str, counts: ReadCounts, duplicates: int) -> Iterator[st
     facts = [f"{counted(counts.rows, 'row')} read", counted(duplicates, "duplicate")]
     if counts.blank:
         facts.append(f"{counted(counts.blank, 'blank row')} left out")
-    if counts.unwanted:
-        facts.append(f"{counted(counts.unwanted, 'row')} left out as marked not to be trained")
+    facts += [f"{counted(count, 'row')} left out {why}" for why, count in counts.left_out.items()]
     yield f"{path}: {', '.join(facts)}. Shape: {'; '.join(counts.shapes)}."
+    if counts.recognised:
+        yield f"  Recognised: {'; '.join(counts.recognised)}."
     yield from (f"  {note}" for note in counts.notes[:5])
     if len(counts.notes) > 5:
         yield f"  {counted(len(counts.notes) - 5, 'more note')} like these."

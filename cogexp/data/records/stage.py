@@ -24,7 +24,7 @@ from cogexp.data.records.reading import Item, ReadCounts, Tally, read_items
 from cogexp.data.records.shapes import lacks_answer
 from cogexp.data.stored import MappedRows, TableWriter, stream_rows
 
-VERSION = 4
+VERSION = 5
 _SCHEMA = pa.schema({"record": pa.binary(), "source": pa.string()})
 
 

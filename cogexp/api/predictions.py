@@ -96,8 +96,8 @@ class Prediction:
                 cells = self._cells(item, counts.rows)
                 print(json.dumps([number, chat if is_asked else None, cells]), file=copy)
         self.count = counts.rows + counts.bad.count
-        shapes = "; ".join(counts.shapes)
-        console.say(f"{rows.cfg.path}: {counted(self.count, 'row')}. Shape: {shapes}.")
+        name, shapes = Path(rows.cfg.path).name, "; ".join(counts.shapes)
+        console.say(f"{name}: {counted(self.count, 'row')}. Shape: {shapes}.")
         for note in counts.notes:
             console.say(f"  {note}")
         for tally, problem in ((counts.bad, "left out as bad"), (empty, "with nothing to ask")):

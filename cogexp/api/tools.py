@@ -163,7 +163,8 @@ def compare_runs(folders: Sequence[Path], options: CompareOptions) -> tuple[dict
     pick = _built(PickConfig, vars(options), agreed(runs, PickConfig))
     # The report has rows of every run, so each must allow it.
     allowed = all(run.config.get("logger.upload_examples") is True for run in runs)
-    logging = agreed(runs, LoggerConfig) | {"name": options.logger, "upload_examples": allowed}
+    logging = agreed(runs, LoggerConfig)
+    logging.update(name=options.logger, upload_examples=allowed)
     dated = Path("outputs", "compare", datetime.now().strftime("%Y-%m-%d_%H-%M-%S"))
     out = options.out or (folders[0] if len(folders) == 1 else dated)
     comparison, values = compare(runs, pick), {"pick": asdict(pick)}

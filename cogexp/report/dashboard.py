@@ -156,7 +156,7 @@ def log_comparison(logger: Logger, comparison: Comparison, page: Path | None = N
         prefix = f"pick_{ranking.data}/" if ranking.data else "pick/"
         words = {"status": advice.status, "reason": advice.reason if logger.with_examples else None}
         if pick := ranking.pick:
-            words |= {"name": pick.name, "path": pick.path and str(pick.path)}
+            words |= {"name": pick.name, "path": str(pick.path) if pick.path else None}
             summary |= _quoted(*_as_picked(pick), prefix)
         summary |= {prefix + key: value for key, value in words.items()}
     logger.summary(summary)
@@ -179,15 +179,16 @@ def _for_outsiders(comparison: Comparison, with_examples: bool) -> Comparison:
         allowed = {}
         for key, value in settings.items():
             [(name, safe)] = shareable({key: value}, with_examples).items() or [(key, None)]
-            if safe != value or (key == FOLDER and "=" in value):
+            if value is not None and (safe != value or (key == FOLDER and "=" in value)):
                 values = seen.setdefault(key, [])  # numbered, so that charts keep them apart
                 values += [value] * (value not in values)
                 safe = f"hidden {values.index(value) + 1}"
-            allowed[name] = safe
+            allowed[name] = None if value is None else safe
         return allowed
 
     starts = (row.start for row in shown.rows if row.start)
-    for holder in (*dict.fromkeys([*shown.rows, *starts]), *shown.seeds):
+    holders: list[Any] = [*dict.fromkeys([*shown.rows, *starts]), *shown.seeds]
+    for holder in holders:
         holder.settings = filtered(holder.settings)
     shown.keys = list(shown.rows[0].settings)
     for run in shown.runs:

@@ -1,5 +1,6 @@
 """The one interface that cogexp logs through, and what a tracking service must do for it."""
 
+import re
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -140,8 +141,12 @@ class Logger:
             self._warned = True
 
 
+def without_login(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://", text)
+
+
 def warn_of_outage(service: str, error: Exception) -> None:
     console.warn(
         f"{service} failed, so its record of this run may be incomplete. The run goes on, and "
-        f"its folder holds every figure. Cause: {first_line(error)[:400]}"
+        f"its folder holds every figure. Cause: {without_login(first_line(error))[:400]}"
     )

@@ -18,7 +18,7 @@ from filelock import FileLock
 from cogexp.core import console
 from cogexp.core.config.publishing import LoggerConfig
 from cogexp.core.libraries import import_extra
-from cogexp.core.loggers.logger import RunInfo
+from cogexp.core.loggers.logger import RunInfo, without_login
 
 LOCAL_STORE = Path("outputs/mlflow")
 
@@ -142,7 +142,7 @@ class MlflowBackend:
             self._client.set_terminated(self._id, "FAILED" if failed else "FINISHED")
 
     def whereabouts(self) -> str | None:
-        uri = re.sub(r"://[^/]*@", "://", str(self._uri))  # without its password
+        uri = without_login(str(self._uri))
         if uri.startswith("http"):
             return f"MLflow: {uri.rstrip('/')}/#/experiments/{self._experiment}/runs/{self._id}"
         return f"To see the run in MLflow, run: mlflow ui --backend-store-uri {shlex.quote(uri)}"

@@ -74,12 +74,13 @@ def test_an_outage_is_one_warning(tmp_path, server, monkeypatch, capfd, answers_
         return (200, json.dumps(answers[asked[-1]])) if known else (503, "{}")
 
     server.answer = answer
-    with open_logger(LoggerConfig("mlflow", tracking_uri=server.url), tmp_path, {}) as logger:
+    uri = server.url.replace("://", "://me:secret@")
+    with open_logger(LoggerConfig("mlflow", tracking_uri=uri), tmp_path, {}) as logger:
         logger.metrics({"train/loss": 1.0}, 1)
         logger.summary({"status": "ok"})
         logger.table("levels", ["a"], [[1]])
     [line] = capfd.readouterr().err.splitlines()
-    assert line.startswith("Warning: mlflow failed")
+    assert line.startswith("Warning: mlflow failed") and "secret" not in line
     assert ("update" in asked) == answers_at_first  # it still tried to finish the run
 
 

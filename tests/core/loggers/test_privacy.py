@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import cogexp
 from cogexp.core.config.experiment import defaults
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.loggers import Logger
@@ -153,6 +154,22 @@ def test_charts_and_tables_number_the_values_that_they_may_not_show(
     assert (
         heard.values["pick/name"] == f"F16 (system={f'{ROW} 0' if with_examples else 'hidden 1'})"
     )
+
+
+def test_runs_that_only_their_folders_tell_apart_are_logged(tmp_path):
+    for name in ("a", f"data.system={ROW}"):
+        write_run(tmp_path / name, {"F16": calls(0)}, key=name, untrained=calls(100))
+    summarize([tmp_path], tmp_path, PickConfig(), Logger(heard := Listener()))
+    name, columns, rows = heard.given[0]
+    assert {row[columns.index("run")] for row in rows} == {None, "a", "hidden 1"}
+
+
+def test_compare_sends_rows_only_if_every_run_allows_it(tmp_path):
+    write_run(tmp_path / "new", {"F16": calls(0)}, {"logger.upload_examples": True})
+    write_run(tmp_path / "old", {"F16": calls(0)})
+    cogexp.compare(tmp_path, logger="wandb")
+    [logged] = read_runs(tmp_path)
+    assert "comparison" in logged.summary and "report" not in logged.summary
 
 
 def test_every_default_is_shown():

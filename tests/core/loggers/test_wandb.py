@@ -180,9 +180,12 @@ def accept_runs(server, then_fail=False):
     return history
 
 
-def test_a_logged_in_user_goes_online(tmp_path, server):
-    history = accept_runs(server)
-    lines = two_jobs(tmp_path, server, WANDB_API_KEY="a" * 40)
+def test_a_logged_in_user_goes_online_without_the_command_line(tmp_path, server):
+    history, accept, bodies = accept_runs(server), server.answer, []
+    server.answer = lambda path, body: bodies.append(body) or accept(path, body)
+    lines = two_jobs(tmp_path, server, "zqsecret", WANDB_API_KEY="a" * 40)
+    bodies += [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"zqsecret" in body for body in bodies)
     assert [line.rpartition("/")[0] for line in lines] == [
         f"wandb: {server.url}/me/cogexp/runs"
     ] * 2

@@ -27,6 +27,8 @@ from cogexp.runtime.llama.jobs import Job, Reply, Runtime, Sampling, llama_backe
 VERSION = 2
 _REPLIES_FILE = "replies.json"
 
+Posed = list[tuple[Row, Question | None]]
+
 
 @dataclass(frozen=True)
 class Paper:
@@ -44,9 +46,20 @@ class Paper:
     thinking: bool = True  # False asks a template to leave it out
     _posed: dict[tuple[str, int], list[Question]] = field(default_factory=dict)
 
-    def questions(self, file: GgufFile) -> list[Question]:
-        """One for each row that has a case. Files that get the same prompts share the work."""
-        cfg, context = self.cfg, self.context or trained_context(file.path)
+    def for_file(self, file: GgufFile) -> Posed:
+        """Each row, with its case as this file is asked it."""
+        context = self.context or trained_context(file.path)
+        waiting, posed = iter(self._questions(file, context)), []
+        for row in self.rows:
+            # Past its trained length, a model with learned positions would abort.
+            if any(job.given > context for job in (*row.scored, *row.rejected)):
+                row = replace(row, scored=(), rejected=())
+            posed.append((row, next(waiting) if row.case else None))
+        return posed
+
+    def _questions(self, file: GgufFile, context: int) -> list[Question]:
+        """Files that get the same prompts share the work."""
+        cfg = self.cfg
         if not (cases := [row.case for row in self.rows if row.case]):
             return []
         if (key := (prompting_key(file.path), context)) not in self._posed:
@@ -66,6 +79,7 @@ class Paper:
 class Outcome:
     result: QuantResult
     answered: list[Answered] = field(default_factory=list)
+    questions: list[Question] = field(default_factory=list)
     scorer_error: ScorerError | None = None  # the lines then hold the replies, but not all scores
 
     @property
@@ -83,22 +97,25 @@ def score(
     label, kept = label or file.level, reference is not None and reference.key == file.key
     against: Entry | bool = kept
     if reference and not kept:
-        against = _replies(reference, paper, _jobs(reference, paper), True, reference.level)
-    measured = _read(_replies(file, paper, _jobs(file, paper), against, label))
-    questions, held = paper.questions(file), []
+        against = _replies(
+            reference, paper, _jobs(paper.for_file(reference)), True, reference.level
+        )
+    posed = paper.for_file(file)
+    measured = _read(_replies(file, paper, _jobs(posed), against, label))
+    questions, held = [question for _, question in posed if question], []
     if jobs := [job for question in questions if (job := question.job(held=True))]:
         alone = replace(paper, text=None)
         held = _read(_replies(file, alone, jobs, False, f"{label} under a grammar")).replies
     ended, under_grammar = zip(measured.sums, measured.replies, strict=True), iter(held)
     answered, sums = [], []
-    for row, question in _with_questions(file, paper):
+    for row, question in posed:
         item, own = _answered(row, question, ended, under_grammar)
         item.line.level, item.line.method = file.level, file.method
         answered.append(item)
         sums.append(own)
     result = _figures(file, measured.speed, sums, measured.text)
     result.failures = _count_unasked(questions, label)
-    outcome = Outcome(result, answered)
+    outcome = Outcome(result, answered, questions)
     try:
         result.failures |= mark(answered, paper.scorers, label)
     except ScorerError as error:
@@ -108,14 +125,8 @@ def score(
     return outcome
 
 
-def _with_questions(file: GgufFile, paper: Paper) -> list[tuple[Row, Question | None]]:
-    waiting = iter(paper.questions(file))
-    return [(row, next(waiting) if row.case else None) for row in paper.rows]
-
-
-def _jobs(file: GgufFile, paper: Paper) -> list[Job]:
-    rows = _with_questions(file, paper)
-    return [job for row, question in rows for job in (*_own_jobs(row, question), *row.rejected)]
+def _jobs(posed: Posed) -> list[Job]:
+    return [job for row, question in posed for job in (*_own_jobs(row, question), *row.rejected)]
 
 
 def _own_jobs(row: Row, question: Question | None) -> list[Job]:

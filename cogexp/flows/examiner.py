@@ -126,7 +126,7 @@ class Examiner:
         """
         outcome = self._take("eval", file, reference, label)
         self._summarize(outcome)
-        grammars = {question.grammar for question in self._papers["eval"].questions(file)}
+        grammars = {question.grammar for question in outcome.questions}
         self.grammar = grammars.pop() if len(grammars) == 1 else None
         others = self.score_unseen(file, reference, label, outcome.result) if unseen else []
         return outcome.result, outcome.lines + others
@@ -143,7 +143,7 @@ class Examiner:
 
     def replies_per_s(self, file: GgufFile) -> float | None:
         """One at a time, as an app asks."""
-        jobs = [job for x in self._papers["eval"].questions(file) if (job := x.job())]
+        jobs = [job for _, x in self._papers["eval"].for_file(file) if x and (job := x.job())]
         runtime = Runtime(self.cfg.threads, gpu_layers=self.cfg.gpu_layers)
         return time_replies(file.path, runtime, jobs) if jobs else None
 

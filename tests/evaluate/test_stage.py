@@ -13,6 +13,7 @@ from cogexp.core.store import Store
 from cogexp.data.examples import Data
 from cogexp.data.prepare import prepare, prepare_file
 from cogexp.evaluate import score
+from cogexp.evaluate.rows import sample_of
 from cogexp.flows.examiner import Examiner, check_scoring
 from cogexp.runtime.llama.files import GgufFile
 from tests.doctor.faults import edit
@@ -163,6 +164,12 @@ def test_rows_that_gave_no_example_are_asked_and_those_beyond_the_context_are_wr
     assert "1 of 5 rows cannot be asked of F16, and count as wrong" in capsys.readouterr().err
 
 
+def test_a_row_beyond_the_context_is_never_given_to_the_model(split_of, scores):
+    rows = [chat("go " * 5000, calls(("move", {"x": 7}))), CHATS[0]]
+    result, lines = scores(split_of(rows, max_length=99_999))
+    assert ([x.loss is None for x in lines], counted(result)) == ([True, False], (1, 2))
+
+
 def test_a_file_is_asked_with_its_own_template_and_unreadable_calls_are_wrong(
     pupil, split_of, scores, tmp_path
 ):
@@ -194,10 +201,16 @@ def test_runs_on_the_same_rows_share_keys_and_ids_whatever_their_settings(pupil,
     paths = {"path": rows("a", 9), "eval_path": rows("b", 400), "test_path": rows("c", 9)}
     usual = asked()
     assert 128 < len(usual[2]) < 400
-    assert asked(system="Answer briefly. " * 99) == asked(max_length=48) == usual
+    assert asked(system="Answer briefly. " * 99) == asked(max_length=170) == usual
     other = asked(test_path=rows("c", 9, "is not"))
     assert (other[0] == usual[0], other[1] == usual[1]) == (True, False)
     assert asked(test_path=None)[1] is None
+
+
+def test_the_sample_has_each_label_at_its_share(split_of):
+    labels = ["common"] * 400 + [f"rare {n // 2}" for n in range(600)]
+    split = split_of([{"text": f"row {n}", "label": x} for n, x in enumerate(labels)])
+    assert sum(at < 400 for at in sample_of(split, 200)) == 80
 
 
 def test_the_reference_is_scored_once_and_only_what_matters_scores_anew(

@@ -1,6 +1,7 @@
 """What a run stores about its outcome: result.json, examples.jsonl and metrics.jsonl.
 
-Later releases must read these, so fields are only ever added, each with a default.
+Later releases must read these: a new field has a default, and the reader turns a retired one into
+its successor.
 A figure that was not measured is None. An interval is [low, high] at 95%.
 """
 
@@ -72,21 +73,10 @@ class Quality:
 
     eval_loss: float | None = None
     eval_loss_stderr: float | None = None
-    tool_accuracy: float | None = None
-    tool_accuracy_interval: list[float] | None = None
     scores: dict[str, Score] = field(default_factory=dict)  # by the metric's name
     failures: dict[str, int] = field(default_factory=dict)  # replies that a scorer could not score
     fields: dict[str, FieldScore] = field(default_factory=dict)  # of JSON answers, by key
     general: "Quality | None" = None  # on gguf_eval.general
-
-
-@dataclass
-class Share:
-    """The part of `count` cases that passed."""
-
-    share: float
-    interval: list[float]
-    count: int
 
 
 @dataclass
@@ -126,13 +116,6 @@ class QuantResult(Quality):
     replies_per_s: float | None = None  # one at a time; measured in a search
     threads: int | None = None  # with which the speeds were measured
     memory_gb: float | None = None
-    valid_json: float | None = None
-    tool_cases: int | None = None
-    tool_accuracy_lenient: float | None = None  # calls in any format count
-    tool_accuracy_lenient_interval: list[float] | None = None
-    tool_accuracy_grammar: float | None = None  # with decoding held to the tools' schemas
-    tool_accuracy_grammar_interval: list[float] | None = None
-    tool_steps: dict[str, Share] = field(default_factory=dict)
     text: TextScore | None = None  # on gguf_eval.text
     error: str | None = None  # why `cogexp evaluate` could not score the file
     test: Quality | None = None  # on data.test_path
@@ -144,19 +127,6 @@ class QuantResult(Quality):
     @property
     def lost_to_imatrix(self) -> bool:
         return self.kld is not None and self.imatrix_kld is not None and self.kld > self.imatrix_kld
-
-    def fill_tool_fields(self) -> None:
-        """The fields that tool calls had before there were other scorers."""
-        for name, score in self.scores.items():
-            if name in _TOOL_SHARES:
-                setattr(self, name, score.value)
-                setattr(self, f"{name}_interval", [score.low, score.high])
-            elif name in (*TOOL_STEPS, NO_CALL):
-                self.tool_steps[name] = Share(score.value, [score.low, score.high], score.n)
-        if "tool_accuracy" in self.scores:
-            self.tool_cases = self.scores["tool_accuracy"].n
-        if "valid_json" in self.tool_steps:
-            self.valid_json = self.tool_steps["valid_json"].share
 
     def quality(self) -> Quality:
         return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})
@@ -180,7 +150,7 @@ class ExampleResult:
     correct: bool | None = None  # None where no scorer tells right from wrong
     reason: str | None = None  # why it is not correct
     call_due: bool | None = None  # False where the right answer is to make no call
-    failed_step: str | None = None  # a key of QuantResult.tool_steps
+    failed_step: str | None = None  # one of TOOL_STEPS, or NO_CALL
     correct_lenient: bool | None = None
     grammar_reply: str | None = None
     correct_grammar: bool | None = None
@@ -201,7 +171,7 @@ class TaskResult:
     why: str = ""
     metric: str | None = None  # the first scorer's first
     lower_is_better: list[str] = field(default_factory=list)  # among a user's own metrics
-    commonest: str | None = None  # of the training answers
+    commonest: str | None = None  # of the scored rows' answers
     baseline: dict[str, Score] = field(default_factory=dict)  # of always giving that one
     columns: dict[str, str] = field(default_factory=dict)  # role -> column, of what was asked
 

@@ -12,10 +12,12 @@ from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import CogexpError, ConfigError, DataError
+from cogexp.core.files import cache_folder
 from cogexp.core.metrics import LOSS, measured
 from cogexp.core.results import QuantResult
 from cogexp.core.store import Store, fingerprint
 from cogexp.data.examples import sample_indices
+from cogexp.data.frames import spellings_of
 from cogexp.data.read.rows import whole_request
 from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import ReadCounts, read_items, reading_lines
@@ -51,6 +53,10 @@ def read_cases(cfg: DataConfig, limit: int | None) -> tuple[Task, list[Case]]:
         console.say(line)
     if counts.is_text:
         raise DataError(f"{cfg.path} is plain text, which has no answers. Give it as --text.")
+    spellings = spellings_of((item.record for item in items), counts.labelled)
+    items = [replace(item, record=spellings.record(item.record)) for item in items]
+    for line in spellings.lines():
+        console.say(line)
     answers = np.array([item.answer_digest() for item in items], np.uint64)
     sample = sample_indices(len(items), limit or len(items), answers, counts.labelled)
     chats = cases_of([items[at].record for at in sample], DESCRIBED)
@@ -128,7 +134,8 @@ def _paper(settings: Settings, store: Store) -> Paper:
     return Paper(
         case_rows(settings.cases),
         task,
-        load_scorers(task, cfg, store) if settings.cases else [],
+        # A judge's grades were paid for, so they outlive the command.
+        load_scorers(task, cfg, Store(cache_folder() / "store")) if settings.cases else [],
         cfg,
         store,
         settings.text,

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from cogexp.core.config.shipping import ScoringConfig
-from cogexp.data.examples import ROWS_READ as ROWS_READ
 from cogexp.data.examples import Record, Split, survey
 from cogexp.data.frames import kind_of, plain
 from cogexp.evaluate.cases import cases_of
@@ -33,10 +32,6 @@ class Task:
 
     def scorers(self, cfg: ScoringConfig) -> list[str]:
         return list(map(name_of, self.chosen(cfg)))
-
-    @property
-    def commonest(self) -> str | None:
-        return next((text for text, count in self.answers.most_common(1) if count > 1), None)
 
     def announcement(self, cfg: ScoringConfig) -> str:
         names = ", ".join(self.scorers(cfg)) or "none"

@@ -5,9 +5,9 @@ from functools import partial
 
 from cogexp.core import console
 from cogexp.core.config.experiment import Config
-from cogexp.core.errors import ScorerError
+from cogexp.core.errors import ExportError, ScorerError
 from cogexp.core.metrics import PER_TOKEN
-from cogexp.core.results import ExampleResult, QuantResult, RunResult
+from cogexp.core.results import ExampleResult, Quality, QuantResult, RunResult
 from cogexp.core.store import Store, fingerprint
 from cogexp.data.examples import Data
 from cogexp.data.prepare import Needs, prepare, training_texts
@@ -54,7 +54,7 @@ class Bench:
         """Note what the run starts from, and what it is scored on."""
         inputs, data = self.inputs, self.inputs.data
         result.origin = origin_of(inputs.blueprint, self.cfg.data, data.train.answers is not None)
-        result.eval_data = self.examiner.key
+        result.eval_data, result.test_data = self.examiner.key, self.examiner.test_key
         if self.cfg.gguf_eval.enabled:
             result.task = self.examiner.summary
         result.task.columns = data.columns
@@ -72,6 +72,17 @@ class Bench:
         if not examiner.scorer_error and candidate.file == candidate.reference:
             examiner.check_metric(self.cfg.pick.metric, quant.scores)
         return self._of(candidate, quant, lines)
+
+    def score_teacher(self) -> Quality | None:
+        """Its replies alone, since it may have other tokens than the student."""
+        if self.cfg.objective.name != "distill" or not self.examiner.scorers:
+            return None
+        try:
+            file = Teacher(self.cfg, self.inputs.store).file()
+        except ExportError as error:
+            console.warn(f"the teacher cannot be scored beside its student. {error}")
+            return None
+        return self.examiner.score_replies(file, "the teacher")
 
     def score_unseen(self, candidate: Candidate, quant: QuantResult) -> list[ExampleResult]:
         """Add the scores on the test and general rows to `quant`."""

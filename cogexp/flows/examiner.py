@@ -12,12 +12,12 @@ from cogexp.core.config.rules import check_choice
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError, DataError, ScorerError
 from cogexp.core.metrics import GRAMMAR, PER_TOKEN, PREFERENCE
-from cogexp.core.results import ExampleResult, QuantResult, TaskResult
+from cogexp.core.results import ExampleResult, Quality, QuantResult, TaskResult
 from cogexp.core.store import Store
 from cogexp.data.examples import Data, Split
 from cogexp.data.prepare import prepare_file
 from cogexp.evaluate.cases import Case
-from cogexp.evaluate.marking import baseline
+from cogexp.evaluate.marking import baseline, constant_answer
 from cogexp.evaluate.measure import TEXT_CONTEXT, time_replies
 from cogexp.evaluate.rows import (
     MOST_EXAMPLES,
@@ -72,9 +72,7 @@ class Examiner:
         self.cfg, self._store = cfg, store
         self.task = task_of(data.train)
         self.scorers = load_scorers(self.task, cfg, store)
-        self.summary = TaskResult(
-            self.task.scorers(cfg), self.task.why, commonest=self.task.commonest
-        )
+        self.summary = TaskResult(self.task.scorers(cfg), self.task.why)
         self.scorer_error: ScorerError | None = None
         self.grammar: str | None = None  # the one that held every reply of the file last scored
         limit = cfg.max_examples or MOST_EXAMPLES
@@ -141,6 +139,11 @@ class Examiner:
             lines += outcome.lines
         return lines
 
+    def score_replies(self, file: GgufFile, label: str) -> Quality:
+        paper = self._papers["eval"]
+        rows = [Row(row.line, row.case) for row in paper.rows if row.case]
+        return score(file, replace(paper, rows=rows, text=None), None, label).result.quality()
+
     def replies_per_s(self, file: GgufFile) -> float | None:
         """One at a time, as an app asks."""
         jobs = [job for _, x in self._papers["eval"].for_file(file) if x and (job := x.job())]
@@ -162,6 +165,7 @@ class Examiner:
         summary = self.summary
         summary.metric = summary.metric or next(iter(outcome.result.scores), None)
         summary.lower_is_better = [x for scorer in self.scorers for x in scorer.lower_is_better]
+        summary.commonest = constant_answer(outcome.answered, self.task)
         if summary.commonest is not None and not summary.baseline:
             summary.baseline = baseline(outcome.answered, self.scorers, summary.commonest)
 

@@ -39,6 +39,7 @@ def run_search(bench: Bench, folder: RunFolder, started: float) -> None:
     files = [_try(Trial(), source, bench, folder, started)]
     folder.keep(files[0].candidate, files[0].quant, bench.grammar(files[0].candidate))
     _leader(files, bench, folder, any_size=True)  # one that cannot do the task must cost no hour
+    result.teacher = bench.score_teacher()
     while trial := strategy.next([file.tried for file in files]):
         files.append(_try(trial, source, bench, folder, time.monotonic()))
     result.out_of_time |= strategy.wanted([file.tried for file in files]) is not None
@@ -139,6 +140,7 @@ def _on_all_rows(twin: _File, bench: Bench, folder: RunFolder) -> _File:
     inputs = read_inputs(whole, bench.inputs.store, validation=False)
     with processes.alone(), TemporaryDirectory(dir=folder.path, prefix=".") as scratch:
         model, _ = train(inputs, Path(scratch), Logger(), lambda: None)
+    has_test_rows = bool(inputs.data.eval.records or inputs.data.test)
     inputs = replace(inputs, data=replace(inputs.data, eval=data.eval, test=data.test))
     source = _Source(Maker(inputs), Shrinker(inputs), model)
     candidate, ranking = source.make(twin.tried.trial), _ranking(bench, folder)
@@ -151,7 +153,7 @@ def _on_all_rows(twin: _File, bench: Bench, folder: RunFolder) -> _File:
         )
         return twin
     quant.bytes, quant.scored_as_twin = again.bytes, ["eval", "test"]
-    if cfg.data.test_path or cfg.data.eval_path or cfg.data.eval_split:
+    if has_test_rows:
         which = quant.level, quant.method, quant.shape
         folder.examples = [
             x for x in folder.examples if x.split == "eval" or (x.level, x.method, x.shape) != which

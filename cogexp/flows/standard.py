@@ -34,6 +34,7 @@ def run_standard(bench: Bench, folder: RunFolder) -> None:
         result.full, _ = bench.score(whole, "the full model", unseen=False)
     elif cfg.trainer.max_steps != 0:
         _add_the_untrained_model(bench, folder, reference)
+    result.teacher = bench.score_teacher()
     for level in maker.cfg.levels:
         _ship(bench, folder, maker.quantized(reference, level))
     bench.check_scorers()

@@ -22,6 +22,7 @@ from cogexp.evaluate.tool_calls.calls import find_calls
 from cogexp.making.export.stage import export
 from cogexp.models.build import Blueprint, plan_model
 from cogexp.runtime.asking import Replying, asking, reply_to_all
+from cogexp.runtime.llama.files import GgufFile, weigh
 from cogexp.runtime.llama.header import check_metadata, shard_paths
 
 VERSION = 1
@@ -109,7 +110,7 @@ class Teacher:
         inputs = {"version": VERSION, "teacher": teacher, "rows": asked.key, "tokens": limit}
 
         def make(folder: Path) -> None:
-            path, chats = self._file(), asked.mapped()
+            path, chats = self.file().path, asked.mapped()
 
             def write(part: range, target: Path) -> None:
                 said = reply_to_all(path, [asking(chats[at]) for at in part], how, None)
@@ -121,11 +122,11 @@ class Teacher:
         entry = self.store.get("answers", inputs, make, "the teacher's replies", varying=".")
         return entry.path, entry.key
 
-    def _file(self) -> Path:
+    def file(self) -> GgufFile:
         if not (self.model and (source := self.model.source)):
-            return self._path
+            return GgufFile(self._path, content_hash(self._path), weigh(self._path).level)
         cfg, tokenizer = self.cfg.gguf_eval, self.model.tokenizer
-        return export(source.folder, source.key, cfg, self.store, tokenizer, "the teacher").path
+        return export(source.folder, source.key, cfg, self.store, tokenizer, "the teacher")
 
 
 def _read(folder: Path) -> Iterator[dict[str, Any]]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cogexp.core import console
-from cogexp.core.metrics import describe
 from cogexp.core.runs import UNFINISHED
 from cogexp.report.replies import clip, find_replies
 from cogexp.select.rows import Row, over_seeds
@@ -231,12 +230,12 @@ def _on_task(ranking: Ranking, file: Row) -> Iterator[str]:
             f"The teacher has {ranking.metric.show(taught)} on the validation rows."
             + short * (gap > ranking.tolerance)
         )
-    if task.commonest is None or not (bar := task.baseline.get(task.metric or "")):
+    metric = ranking.metric
+    if task.commonest is None or not (bar := task.baseline.get(metric.key)):
         return
-    metric = describe(task.metric or "")
-    always = f"Always answering {clip(task.commonest, 40)} scores {metric.write(bar.value)}"
+    always = f"Always answering {clip(task.commonest, 40)} scores {metric.show(bar.value)}"
     always += " on the validation rows" * bool(ranking.test)
-    if (metric.of(file.scores) or 0) <= bar.high:
+    if not metric.beats(ranking.value(file), bar.high if metric.sign < 0 else bar.low):
         yield f"{always}, so {file.name} is not shown to have learnt the task."
     else:
         yield f"{always}."

@@ -43,7 +43,7 @@ def causes(scores: QuantResult) -> str:
 
 def failures(scores: Quality) -> str:
     return "; ".join(
-        f"{scorer} failed on {count:,} replies, which are left out"
+        f"{scorer} failed on {count:,} replies, which count as wrong"
         for scorer, count in scores.failures.items()
     )
 

@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from cogexp.core import console
 from cogexp.core.files import write_text
+from cogexp.core.loggers.privacy import shareable
 from cogexp.core.metrics import measured
 from cogexp.report.charts import all_charts
 from cogexp.report.columns import failures, fallback_note, general_changes, seed_table
@@ -96,11 +97,11 @@ def _count(number: int, noun: str) -> str:
 
 
 def _shared_config(comparison: Comparison) -> dict[str, Any]:
-    configs = [run.config for run in comparison.runs if run.config] or [{}]
+    # The page gets passed around. It quotes rows, but holds no secret.
+    configs = [shareable(run.config, True) for run in comparison.runs if run.config] or [{}]
     return {
         key: value
         for key, value in configs[0].items()
-        # The page gets passed around, and a tracking address may hold a password.
         if value is not None and not key.startswith("logger.")
         if all(config.get(key) == value for config in configs)
     }

@@ -82,7 +82,7 @@ class Criterion:
         """One for each example, and lower is better. A loss that is missing comes out as NaN."""
         if field := self.metric.per_token:
             return self.sign * np.array([getattr(examples[key], field) for key in ids], dtype=float)
-        values = [self.sign * examples[key].scores[self.key] for key in ids]
+        values = [self.sign * x for x in metrics.row_values(self.key, [examples[k] for k in ids])]
         return _sum_by_chat(ids, values) / self.weights(examples, ids)
 
     def weights(self, examples: Examples, ids: Sequence[str]) -> Values:

@@ -105,7 +105,7 @@ def _on_shared_rows(runs: Sequence[Run]) -> Sequence[Run]:
 def _on_test_rows(run: Run) -> Run:
     """Without the files that were never asked them, and the figures of the held-out rows."""
     quants = [
-        replace(quant, **vars(quant.test), **dict.fromkeys(_OF_HELD_OUT_ROWS))
+        replace(quant, **vars(quant.test) | dict.fromkeys(_OF_HELD_OUT_ROWS))
         for quant in run.result.quants
         if quant.test
     ]

@@ -124,7 +124,9 @@ class TrainingJob:
         guards.check_fits_model(model, max(train.max_id, self.data.eval.max_id), longest)
         seed = cfg.seed if cfg.data.shuffle else None
         batches = ShuffledBatches(training_set.train, cfg.trainer.global_batch_size, seed)
-        steps = cfg.trainer.max_steps or math.ceil(cfg.trainer.epochs * batches.steps_per_epoch)
+        steps = cfg.trainer.max_steps or math.ceil(
+            (cfg.trainer.epochs or 1) * batches.steps_per_epoch
+        )
         trained = sum(weight.numel() for weight in trainable(model).values())
         console.say(
             f"Training {trained:,} of {count_parameters(model):,} parameters for "

@@ -8,10 +8,10 @@ import pytest
 
 from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.store import Store
+from cogexp.data.frames import plain
 from cogexp.data.tokens.masking import ChatMasker, TurnFinder
 from cogexp.evaluate.cases import cases_of
 from cogexp.evaluate.questions import native_format
-from cogexp.evaluate.task import plain
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
 from cogexp.evaluate.tool_calls.verdicts import judge
 from cogexp.making.export.stage import export

@@ -39,6 +39,8 @@ def test_a_student_learns_from_unlabelled_rows_and_a_sweep_asks_the_teacher_once
     assert "that none of your rows has, most often 'farm' (" in said
     assert "the first is few.csv, row 2." in said
     assert run.result["quants"][0]["scores"]["label_accuracy"]["n"] == 2
+    taught = run.result["teacher"]["scores"]["label_accuracy"]
+    assert (taught["value"], taught["n"]) == (1, 2) and "The teacher has 100.0%" in said
     first, *others = cogexp.predict(run.folder, PROMPTS)
     assert first != LABELS[0] and others == list(LABELS[1:])
     launcher(*job, "trainer.max_steps=1", "gguf_eval=none")

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from cogexp.core.results import read_examples, read_metrics
 from cogexp.launch.start import CONF
 from tests.core.loggers.offline import read_runs
-from tests.launch.conftest import write_faq
 from tests.tiny import tiny_tokenizer
 from tests.training.helpers import random_model
 
@@ -34,7 +33,7 @@ def test_the_main_job_leaves_a_folder_that_stands_alone(launch):
     # torch and llama.cpp measure the same examples, each in its own way.
     assert result["quants"][0]["eval_loss"] == pytest.approx(train["eval_loss"], rel=1e-3)
     assert result["untrained"]["eval_loss"] == pytest.approx(train["eval_loss_before"], rel=1e-3)
-    assert result["untrained"]["tool_accuracy"] == 0
+    assert result["untrained"]["scores"]["tool_accuracy"]["value"] == 0
     assert len(read_examples(run.folder)) == 3 * 5
     assert (run.folder / "report.html").is_file()
     assert AutoTokenizer.from_pretrained(run.folder / "model").chat_template
@@ -160,7 +159,7 @@ def test_the_cognitive_experiment_logs_its_memory(launch):
 
 
 def test_quantizing_without_training_with_an_imatrix_and_a_test_set(launch):
-    write_faq(launch.root / "test.jsonl", 2)
+    (launch.root / "test.jsonl").write_text('{"instruction": "What is 9?", "output": "It is 9."}')
     run = launch(
         "+experiment=quantize",
         *("trainer.max_steps=0", "gguf_eval.method=imatrix", "gguf_eval.quant=IQ4_XS"),
@@ -184,18 +183,23 @@ def test_a_run_without_gguf_ends_with_its_loss_and_its_model(launch):
     assert f"Model: {run.folder.name}/model" in run.output
 
 
-def test_too_few_steps_get_a_warning_unless_they_were_asked_for(launch):
-    by_epochs = "trainer.max_steps=null", "trainer.global_batch_size=16"
-    assert "trainer.epochs=15" in launch(*by_epochs, TRAIN_ONLY).output  # 27 rows are 2 steps
-    assert "trainer.epochs" not in launch(TRAIN_ONLY).output
+def test_small_data_gets_enough_steps_and_a_warning_is_kept(launch):
+    by_epochs = "trainer.max_steps=null", "trainer.global_batch_size=16", TRAIN_ONLY
+    usual, one = launch(*by_epochs).result, launch(*by_epochs, "trainer.epochs=1").result
+    assert (usual["train"]["steps"], usual["warnings"]) == (40, [])  # 27 rows are 2 steps
+    assert one["train"]["steps"] == 2 and "trainer.epochs=15" in one["warnings"][0]
+
+
+def test_a_key_that_nothing_reads_is_refused(launch):
+    assert "objective.beta has no effect" in launch("objective.beta=0.5", code=2).output
 
 
 def test_the_suggested_command_tunes_without_training_again(launch):
     data = f"data.path={(launch.root / 'faq.jsonl').rename(launch.root / 'Café FAQ.jsonl')}"
-    first = launch("gguf_eval.quant=[Q8_0,Q4_0]", "gguf_eval.tuning_tokens=512", data)
+    first = launch("gguf_eval.quant=[Q8_0,Q4_0]", "pick.metric=eval_loss", data)
     _, _, module, *suggested = shlex.split(first.output.splitlines()[-1])
     assert data in suggested
-    run = launch(*suggested, "gguf_eval.target_mb=0.7")
+    run = launch(*suggested, "gguf_eval.tuning_tokens=512", "gguf_eval.target_mb=0.7")
     _, tuned, sized = run.result["quants"]
 
     assert (module, launch.made("train")) == ("cogexp.train", 1)
@@ -219,7 +223,7 @@ def test_the_tools_experiment_ships_a_template_that_keeps_the_tools(launch):
             ]
             print(json.dumps({"messages": turns, "tools": tools}), file=file)
     run = launch("+experiment=tools", "data.path=tools.jsonl", "gguf_eval.quant=Q8_0")
-    assert run.result["quants"][1]["tool_accuracy"] == 0
+    assert run.result["quants"][1]["scores"]["tool_accuracy"]["value"] == 0
     assert b"<tool_call>" in (run.folder / "gguf" / "Q8_0.gguf").read_bytes()
 
 

@@ -135,7 +135,7 @@ def test_with_few_rows_the_pick_has_learnt_those_that_were_held_back(launcher):
 
 def test_all_that_shows_the_pick_gives_its_figure_on_the_test_rows(launcher):
     wrong = [row | {"y": "move"} for row in ROWS[:3]]  # so that 12 of 15 are right
-    rows = [row | {"note": row["note"] + "0 "} for row in (*wrong, *ROWS[5::10])]
+    rows = [row | {"note": row["note"] + "99"} for row in (*wrong, *ROWS[5::10])]
     pd.DataFrame(rows).to_csv(launcher.root / "test.csv", index=False)
     keys = "data.test_path=test.csv", "gguf_eval.quant=[Q8_0,Q4_0]", "logger=wandb"
     optuna = "+sweeper=optuna", "hydra.sweeper.n_trials=1"

@@ -48,6 +48,10 @@ def test_a_run_folder_opens_whole(release, capsys):
     run = release / "run"
     stored = json.loads((run / "result.json").read_text())
     del stored["schema"]
+    for quality in (stored["untrained"], *stored["quants"]):
+        # Retired, and empty in these runs. The last test here gives them values.
+        retired = [key for key in quality if key.startswith(("tool_", "valid_json"))]
+        assert not any(map(quality.pop, retired))
     assert holds(asdict(read_result(run)), stored)
     assert holds([asdict(line) for line in read_examples(run)], lines(run / "examples.jsonl"))
     assert read_metrics(run) == lines(run / "metrics.jsonl")

@@ -59,7 +59,7 @@ class Section:
             key, value = self.prefix + item.name, getattr(self, item.name)
             if "choices" in item.metadata:
                 check_choice(key, value, item.metadata["choices"])
-            checker = _checker(item.type, item.metadata.get("limits"))
+            checker = _checker(item.type, item.metadata.get("limits"))  # type: ignore[arg-type]
             try:
                 setattr(self, item.name, checker.validate_python(value))
             except ValidationError as error:

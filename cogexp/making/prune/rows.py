@@ -13,7 +13,8 @@ import numpy as np
 from cogexp.core import console
 from cogexp.core.sequences import Mapped
 from cogexp.core.store import fingerprint
-from cogexp.data.examples import Example, Record, Split, TopTokens, are_labels, sample_indices
+from cogexp.data.examples import Example, Record, Split, TopTokens, sample_indices
+from cogexp.data.frames import are_labels
 from cogexp.data.tokens.masking import UNLIMITED, ChatMasker
 from cogexp.making.prune.augment import Augmenter, Pieces
 from cogexp.models.compute.device import Hardware
@@ -106,7 +107,7 @@ class RecoveryRows:
     @cached_property
     def _augmenter(self) -> Augmenter:
         assert self.train.answers is not None
-        has_labels = self.train.labelled or are_labels(self.train.answers)
+        has_labels = are_labels(self.train.answers.tolist(), self.train.labelled)
         return Augmenter(self._records, self.inputs.blueprint.tokenizer, has_labels)
 
     @cached_property

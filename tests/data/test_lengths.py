@@ -50,10 +50,9 @@ def test_an_answer_that_would_not_end_is_left_out_and_counted(
     cfg = DataConfig(save("a.jsonl", ROWS), held_out, test, max_length=max_length)
     data = prepare(cfg, tokenizer, store, context)
     assert answers(data) == ["b", "f"]
-    assert re.search(
-        f"{limit}.* are left out: all of 2 training rows, and some of 1 more.*a.jsonl, line 2",
-        capsys.readouterr().err,
-    )
+    said = capsys.readouterr().err
+    assert re.search(f"3 training rows, .*{limit}.* are left out .first: a.jsonl, line 2", said)
+    assert re.search(r"training +4 +2 .* 1 +2\n", said)
     assert list(data.eval.records) == [chat("h" + LONG, "h"), chat("i", "j")]
     assert list(data.eval.record_of) == [1]
     assert (list(data.test.records), len(data.test.examples)) == ([chat("k" + LONG, "k")], 0)

@@ -149,12 +149,12 @@ def _say_tokens(
                 console.say(
                     f"  {counted(tally.count, f'{name} row')} {what} (first: {tally.first})."
                 )
-        if first := each.dropped.first or each.truncated.first:
-            fate = (
-                "give no loss, but are still scored" if name in (HELD_OUT, TEST) else "are left out"
-            )
+        if each.needed_length:
+            fate = "still asked, but in no loss" if name in (HELD_OUT, TEST) else "left out"
+            rows_lost = each.dropped.count + each.truncated.count
             console.warn(
-                f"Answers that do not end within {_limit(cfg, context)} {fate}: all of "
-                f"{counted(each.dropped.count, f'{name} row')}, and some of "
-                f"{each.truncated.count:,} more (first: {first}). {_longer(counts, cfg, context)}"
+                f"In {counted(rows_lost, f'{name} row')}, answers that do not end within "
+                f"{_limit(cfg, context)} are {fate} "
+                f"(first: {each.dropped.first or each.truncated.first}). "
+                + _longer(counts, cfg, context)
             )

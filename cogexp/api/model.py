@@ -11,12 +11,11 @@ from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.errors import CogexpError, ConfigError, first_line
 from cogexp.core.files import read_json
-from cogexp.core.results import RESULT_FILE, read_result
-from cogexp.core.runs import UNFINISHED, Run, agreed, load_run
+from cogexp.core.results import COMPARISON_FILE, RESULT_FILE, read_result
+from cogexp.core.runs import UNFINISHED, Run, agreed, load_run, load_runs
 from cogexp.data.records.columns import ASKED
 from cogexp.runtime.llama.header import check_metadata, read_header, shard_paths
 
-COMPARISON_FILE = "comparison.json"
 _COLUMNS = "data.columns."
 _DEFAULT_TOOLS = "set tools = tools or ["  # in a template that `amend_template` gave them to
 
@@ -108,10 +107,10 @@ def _stored_picks(folder: Path) -> list[dict[str, Any]]:
 
 
 def _picks_so_far(folder: Path) -> list[dict[str, Any]]:
-    from cogexp.report.comparison import as_json, compare
-    from cogexp.report.summary import runs_in
+    from cogexp.flows.comparing import compare
+    from cogexp.report.comparison import as_json
 
-    runs = runs_in([folder])
+    runs = load_runs([folder])
     return list(as_json(compare(runs, PickConfig(**agreed(runs, PickConfig))))["picks"])
 
 

@@ -152,14 +152,15 @@ def compare(*folders: Any, **options: Any) -> dict[str, Any]:
 def compare_runs(folders: Sequence[Path], options: CompareOptions) -> tuple[dict[str, Any], str]:
     """Write the report and its tables. Gives comparison.json, and the text to print."""
     from cogexp.core.loggers import open_logger
-    from cogexp.core.runs import agreed
-    from cogexp.report.comparison import as_json, compare
-    from cogexp.report.summary import runs_in, write_comparison
+    from cogexp.core.runs import agreed, load_runs
+    from cogexp.flows.comparing import compare
+    from cogexp.report.comparison import as_json
+    from cogexp.report.summary import write_comparison
 
     quieten()
     if not folders:
         raise ConfigError("Name the folder of a run or of a sweep.")
-    runs = runs_in(folders)
+    runs = load_runs(folders)
     pick = _built(PickConfig, vars(options), agreed(runs, PickConfig))
     # The report has rows of every run, so each must allow it.
     allowed = all(run.config.get("logger.upload_examples") is True for run in runs)

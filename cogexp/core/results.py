@@ -21,6 +21,7 @@ from cogexp.core.files import read_json, write_json, write_text
 SCHEMA = 1
 RESULT_FILE = "result.json"
 EXAMPLES_FILE = "examples.jsonl"
+COMPARISON_FILE = "comparison.json"
 METRICS_FILE = "metrics.jsonl"
 CARD_FILE, CARD_MARK = "README.md", "with cogexp."
 UNTRAINED = "untrained"

@@ -1,7 +1,7 @@
 """Finding run folders and reading them, whatever state they are in."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ class Run:
         return {line["step"]: line[key] for line in self.metrics if line.get(key) is not None}
 
 
-def load_runs(folders: Iterable[Path]) -> list[Run]:
+def load_runs(folders: Sequence[Path]) -> list[Run]:
     """The runs in and under `folders`, each once."""
     found: dict[Path, Path] = {}
     for folder in folders:
@@ -55,6 +55,11 @@ def load_runs(folders: Iterable[Path]) -> list[Run]:
             raise ConfigError(f"{folder} {problem}. Name the folder of a run or of a sweep.")
         for run in _search(folder, _DEEPEST):
             found.setdefault(run.resolve(), run.absolute())
+    if not found:
+        raise ConfigError(
+            f"There is no run in {', '.join(map(str, folders))}: no folder there has a "
+            "result.json or a .hydra/config.yaml."
+        )
     return [load_run(folder) for folder in found.values()]
 
 

@@ -9,9 +9,9 @@ from cogexp.core.loggers import Logger
 from cogexp.core.results import ExampleResult, QuantResult, RunResult, write_examples, write_result
 from cogexp.core.runs import Run, load_run
 from cogexp.core.store import remove
+from cogexp.flows.comparing import compare
 from cogexp.making.candidate import Candidate
 from cogexp.making.export.stage import write_modelfile
-from cogexp.report.comparison import compare
 from cogexp.report.dashboard import log_run
 from cogexp.report.summary import write_run_report
 

@@ -3,10 +3,12 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from cogexp.core import console
 from cogexp.core.config.shipping import UNQUANTIZED, QuantizingConfig
+from cogexp.core.errors import ConfigError
 from cogexp.core.results import RunResult
 from cogexp.launch.overrides import quoted
 
@@ -38,5 +40,8 @@ def tuning_hint(cfg: QuantizingConfig, result: RunResult, arguments: Sequence[st
 
 def _as_typed(word: str) -> str:
     key, _, value = word.partition("=")
-    bare = f"{key}={value[1:-1]}"
-    return bare if quoted(bare) == word else word
+    if value[:1] == "'":
+        with suppress(ConfigError):  # it needs its quotes
+            if quoted(bare := f"{key}={value[1:-1]}") == word:
+                return bare
+    return word

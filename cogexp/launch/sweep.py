@@ -35,8 +35,9 @@ class Sweep:
 
     def finish(self) -> None:
         """Print the summary. Raises if any job did not finish well."""
-        from cogexp.core.runs import in_counting_order
-        from cogexp.report.summary import summarize
+        from cogexp.core.runs import in_counting_order, load_runs
+        from cogexp.flows.comparing import compare
+        from cogexp.report.summary import write_comparison
 
         jobs = jobs_of(self.folder, self.config.hydra.job.env_set[LAUNCH_VARIABLE])
         jobs.sort(key=in_counting_order)
@@ -47,7 +48,8 @@ class Sweep:
         group = cfg.group or sweep_name(self.folder)
         values = {"pick": self._values("pick")}
         with open_logger(cfg, self.folder, values, "summary", group, "summary") as logger:
-            print(f"\n{summarize(jobs, self.folder, pick, logger)}", flush=True)
+            comparison = compare(load_runs(jobs), pick)
+            print(f"\n{write_comparison(comparison, self.folder, logger)}", flush=True)
         failed = sum(not _is_ok(job) for job in jobs)
         if failed:
             raise CogexpError(f"{failed} of {len(jobs)} jobs failed. The table gives each cause.")

@@ -7,14 +7,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from cogexp.core.config.shipping import PickConfig
 from cogexp.core.files import write_csv
 from cogexp.core.loggers.logger import flatten
 from cogexp.core.results import ExampleResult, finite
 from cogexp.core.runs import Run
-from cogexp.report.advice import Advice, advise
-from cogexp.select.rows import Row, SeedGroup, build_rows, over_seeds
-from cogexp.select.verdicts import Ranking, rank
+from cogexp.report.advice import Advice
+from cogexp.select.rows import Row, SeedGroup
+from cogexp.select.verdicts import Ranking
 
 SCHEMA = 1
 
@@ -28,16 +27,6 @@ class Comparison:
     rows: list[Row]
     picks: list[tuple[Ranking, Advice]]
     seeds: list[SeedGroup]  # empty unless some setting ran with several
-
-
-def compare(runs: Sequence[Run], cfg: PickConfig) -> Comparison:
-    rows = build_rows(runs)
-    picks = [(ranking, advise(ranking, rows)) for ranking in rank(rows, cfg)]
-    seeds = over_seeds(rows)
-    several = any(len(group.rows) > 1 for group in seeds)
-    keys = list(rows[0].settings) if rows else []
-    runs = [next((x.run for x in rows if x.run.folder == run.folder), run) for run in runs]
-    return Comparison(list(runs), keys, rows, picks, seeds if several else [])
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:

@@ -140,7 +140,7 @@ def _sample_replies(rows: Sequence[Row]) -> list[list[Any]]:
     ]
 
 
-def log_comparison(logger: Logger, comparison: Comparison, page: Path | None = None) -> None:
+def log_comparison(logger: Logger, comparison: Comparison) -> None:
     if not logger.active:
         return
     shown = _for_outsiders(comparison, logger.with_examples)

@@ -18,11 +18,10 @@ from cogexp.cli import main
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.files import write_csv
 from cogexp.core.results import Pick, read_result, write_result
-from cogexp.report.summary import summarize
 from tests.evaluate.conftest import pupil  # noqa: F401 (a fixture)
 from tests.evaluate.pupil import CHATS, TOOLS, write_lines
 from tests.launch.conftest import launch  # noqa: F401 (a fixture)
-from tests.report.made_up import calls, write_config, write_run
+from tests.report.made_up import calls, summarize, write_config, write_run
 
 REPLIES = {"go 7": '<call>{"name": "move", "args": {"x": 7}}</call>', "hello": "What is the order?"}
 CELLS = [

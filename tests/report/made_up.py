@@ -17,7 +17,10 @@ from cogexp.core.results import (
     write_examples,
     write_result,
 )
+from cogexp.core.runs import load_runs
 from cogexp.evaluate.estimates import score_of
+from cogexp.flows.comparing import compare
+from cogexp.report.summary import write_comparison
 
 MEGABYTES = {"F16": 271, "Q8_0": 145, "Q4_K_M": 105, "Q4_0": 92, "Q2_K": 88}
 
@@ -121,6 +124,10 @@ def write_sweep(folder, scores, **options):
         overrides = {"optimizer.lr": lr, "gguf_eval.quant": level}
         write_run(folder / str(number), levels, overrides, **options)
     return folder
+
+
+def summarize(folders, out, cfg, logger=None):
+    return write_comparison(compare(load_runs(folders), cfg), out, logger)
 
 
 def usual_scores():

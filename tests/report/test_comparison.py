@@ -5,8 +5,9 @@ import pytest
 from cogexp.core.config.shipping import PickConfig, QuantizingConfig
 from cogexp.core.results import RunResult, read_result, write_result
 from cogexp.core.runs import load_runs
+from cogexp.flows.comparing import compare
 from cogexp.launch.next_command import tuning_hint
-from cogexp.report.comparison import as_json, compare
+from cogexp.report.comparison import as_json
 from cogexp.report.terminal import comparison_text, levels_table
 from cogexp.select.settings import show
 from tests.report.made_up import (

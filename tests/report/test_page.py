@@ -9,10 +9,17 @@ from matplotlib.figure import Figure
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.results import FieldScore, Score, json_line, read_result, write_result
 from cogexp.core.runs import load_runs
+from cogexp.flows.comparing import compare
 from cogexp.report.charts import all_charts
-from cogexp.report.comparison import compare
-from cogexp.report.summary import summarize, write_run_report
-from tests.report.made_up import calls, usual_scores, write_failed, write_run, write_sweep
+from cogexp.report.summary import write_run_report
+from tests.report.made_up import (
+    calls,
+    summarize,
+    usual_scores,
+    write_failed,
+    write_run,
+    write_sweep,
+)
 
 SCRIPT = "</pre></svg><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
 FORMULAS = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " \t=1+1"]

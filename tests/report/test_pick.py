@@ -14,8 +14,9 @@ from cogexp.core.results import (
     write_result,
 )
 from cogexp.core.runs import load_runs
+from cogexp.flows.comparing import compare
 from cogexp.report.charts.pareto import pareto_front
-from cogexp.report.comparison import as_json, compare
+from cogexp.report.comparison import as_json
 from cogexp.select.contest import AgainstFull, Entrant
 from tests.report.made_up import (
     calls,

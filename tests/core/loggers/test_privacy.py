@@ -19,11 +19,10 @@ from cogexp.core.runs import load_run
 from cogexp.report.charts.figure import Chart
 from cogexp.report.dashboard import log_run
 from cogexp.report.model_card import model_card
-from cogexp.report.summary import summarize
 from tests.core.loggers.offline import read_runs
 from tests.launch.conftest import launch  # noqa: F401 (a fixture)
 from tests.report.hub_server import running_hub
-from tests.report.made_up import calls, write_failed, write_run
+from tests.report.made_up import calls, summarize, write_failed, write_run
 
 ROW, SECRET, PIN = "zqrow", "zqsecret", "73519842"
 HOOK = """

@@ -14,9 +14,15 @@ from cogexp.core.config.shipping import PickConfig
 from cogexp.core.loggers import open_logger
 from cogexp.core.loggers.to_wandb import sync_hint
 from cogexp.report.dashboard import log_run
-from cogexp.report.summary import summarize
 from tests.core.loggers.offline import read_runs
-from tests.report.made_up import calls, usual_scores, write_failed, write_run, write_sweep
+from tests.report.made_up import (
+    calls,
+    summarize,
+    usual_scores,
+    write_failed,
+    write_run,
+    write_sweep,
+)
 
 JOBS = """
 import sys, psutil

@@ -12,11 +12,11 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
-from queue import SimpleQueue
 from typing import IO, Any, TypeVar
 
 from cogexp.core.errors import CogexpError, LlamaError
@@ -30,6 +30,7 @@ _LONGEST_REASON = 300
 T = TypeVar("T")
 
 _LOG_BYTES = 1_000_000
+_PARENT = "COGEXP_PARENT"
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; from cogexp.runtime.llama.child import serve; serve()"
 )
@@ -100,6 +101,7 @@ class Child:
         `doing` completes "llama.cpp crashed while ...". `on_progress` gets each value that the
         child passes to `report`. `log` receives the lines of llama.cpp's log, on failure too.
         """
+        # Twice, so that the child reads all of it even where it cannot unpickle a part.
         request = pickle.dumps(pickle.dumps((function, args, kwargs)))
         process, expired = self._running(), threading.Event()
 
@@ -107,18 +109,19 @@ class Child:
             expired.set()
             process.kill()
 
-        timer = threading.Timer(timeout or 0, expire)
+        timer = None if timeout is None else threading.Timer(timeout, expire)
         try:
-            if timeout is not None:
+            if timer:
                 timer.start()
             kind, value = _converse(process, request, on_progress)
         except BaseException:  # or the next call would read the rest of this one's answer
             self.close()
             raise
         finally:
-            timer.cancel()
-        text = _tail(self._log.fileno())
-        self._log.truncate(0)
+            if timer:
+                timer.cancel()
+        if text := _tail(self._log.fileno()):
+            self._log.truncate(0)  # or a later crash would be given these reasons
         if log is not None:
             log.extend(text.splitlines())
         if kind == "result":
@@ -169,7 +172,8 @@ def _start(log_file: IO[bytes]) -> subprocess.Popen[bytes]:
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log_file,
-        env={**os.environ, "GGML_NO_BACKTRACE": "1"},  # or an abort would wait for a debugger
+        # With a backtrace, an abort would wait for a debugger.
+        env={**os.environ, "GGML_NO_BACKTRACE": "1", _PARENT: str(os.getpid())},
     )
 
 
@@ -218,8 +222,9 @@ def _crash(status: int, log: str, doing: str) -> Crash:
 
 
 def _tail(descriptor: int) -> str:
-    start = max(0, os.fstat(descriptor).st_size - _LOG_BYTES)
-    return os.pread(descriptor, _LOG_BYTES, start).decode(errors="replace")
+    size = os.fstat(descriptor).st_size
+    start = max(0, size - _LOG_BYTES)
+    return os.pread(descriptor, size - start, start).decode(errors="replace")
 
 
 def serve() -> None:
@@ -231,11 +236,11 @@ def serve() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _to_parent = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # stray prints join the log
-    requests = SimpleQueue[bytes]()
-    threading.Thread(target=_listen, args=(requests,), daemon=True).start()
-    while True:
+    parent = int(os.environ[_PARENT])
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    while sys.stdin.buffer.peek(1):
         try:
-            function, args, kwargs = pickle.loads(requests.get())
+            function, args, kwargs = pickle.loads(pickle.load(sys.stdin.buffer))
             result = function(*args, **kwargs)
             sys.stdout.flush()
             _send("result", result)
@@ -245,16 +250,13 @@ def serve() -> None:
             _send("error", Crash("llama.cpp's process ran out of memory."))
         except Exception:
             _send("error", RuntimeError(f"In llama.cpp's process:\n{traceback.format_exc()}"))
+    os._exit(0)
 
 
-def _listen(requests: SimpleQueue[bytes]) -> None:
-    """The parent holds our standard input open for as long as it lives."""
-    try:
-        with os.fdopen(os.dup(0), "rb") as parent:
-            while True:
-                requests.put(pickle.load(parent))
-    finally:
-        os._exit(1)
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 def _send(kind: str, value: Any) -> None:

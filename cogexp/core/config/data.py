@@ -22,6 +22,7 @@ ROLES = {
 }
 _ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
 _SET_BY_THE_DATA = ("messages", "tools", "add_generation_prompt")
+TEXT_LENGTH = 1024
 
 
 @dataclass
@@ -41,7 +42,7 @@ class DataConfig(Section):
     tools: str | None = None  # a JSON file with the tools of the chats that list none
     system: str | None = None  # the system prompt of the rows that have none
     encoding: str | None = None  # of files that are not UTF-8 or UTF-16. None: Windows-1252
-    # None: chats are as long as the model allows, and plain text fills rows of 1,024 tokens.
+    # None: chats are as long as the model allows, and plain text fills rows of TEXT_LENGTH.
     max_length: int | None = number(None, at_least=2)
     shuffle: bool = True
     skip_bad_rows: bool = False

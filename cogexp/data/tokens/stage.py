@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from cogexp.core import console
-from cogexp.core.config.data import DataConfig
+from cogexp.core.config.data import TEXT_LENGTH, DataConfig
 from cogexp.core.files import read_json, write_json
 from cogexp.core.store import Store
 from cogexp.data.examples import Example, Record, Split
@@ -28,7 +28,6 @@ from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.runtime.chat.renderer import TemplateRefusal
 
 VERSION = 4
-_TEXT_LENGTH = 1024
 _COLUMNS = {"source": pa.string(), "ids": pa.list_(pa.int32()), "trained": pa.binary()}
 _REJECTED = {"rejected_ids": pa.list_(pa.int32()), "rejected_trained": pa.binary()}
 
@@ -67,7 +66,7 @@ def tokenize(
 
     The split has every record, also those that give no example.
     """
-    wanted = cfg.max_length or (_TEXT_LENGTH if records.counts.is_text else UNLIMITED)
+    wanted = cfg.max_length or (TEXT_LENGTH if records.counts.is_text else UNLIMITED)
     length = min(wanted, context or wanted)
     inputs = {
         "version": VERSION,

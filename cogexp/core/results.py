@@ -126,6 +126,11 @@ class QuantResult(Quality):
     findings: list[dict[str, Any]] = field(default_factory=list)  # the doctor's, on a collapse
 
     @property
+    def rows(self) -> int:
+        """That it was scored on. One that is too long has a score, but no loss."""
+        return max([self.examples or 0, *(score.n for score in self.scores.values())])
+
+    @property
     def lost_to_imatrix(self) -> bool:
         return self.kld is not None and self.imatrix_kld is not None and self.kld > self.imatrix_kld
 

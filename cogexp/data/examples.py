@@ -56,6 +56,7 @@ class Split:
     labelled: bool = False  # the answers come from a column of labels
     # Where a teacher's answers may be of any kind: the user's own records, and their `answers`.
     own: tuple[Sequence[Record], NDArray[np.uint64]] | None = None
+    sources: Sequence[str] = ()  # of each record
 
     def sample(self, limit: int) -> list[int]:
         """At most `limit` of the examples."""

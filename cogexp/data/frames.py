@@ -31,9 +31,9 @@ _WRITTEN = {
 _SPACING = re.compile(r"(?<=[^\W\d_])(?:[\s_]+|-)(?=[^\W_])|(?<=\d)(?:[\s_]+|-)(?=[^\W\d_])")
 
 
-def plain(reply: str) -> str:
+def plain(reply: str, ended: bool = True) -> str:
     """Without thoughts, and without the space around it."""
-    return without_thoughts(reply).strip()
+    return without_thoughts(reply, ended).strip()
 
 
 def are_labels(answers: Iterable[Hashable], labelled: bool = False) -> bool:

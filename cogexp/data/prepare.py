@@ -89,7 +89,12 @@ def prepare(
 
 
 def prepare_file(
-    path: str, cfg: DataConfig, tokenizer: Any, store: Store, part: str = "calibration"
+    path: str,
+    cfg: DataConfig,
+    tokenizer: Any,
+    store: Store,
+    part: str = "calibration",
+    context: int | None = None,
 ) -> tuple[Any, Split]:
     """The whole of another path, with a tokenizer that suits it. `part` names it to the user."""
     parts = _Parts({part: read_records(path, whole_request(path, cfg), store)})
@@ -97,7 +102,7 @@ def prepare_file(
     _merge_spellings(parts, Needs(), store)
     for line in parts.lines:
         console.say(line)
-    tokenizer, splits = tokenize_parts(parts.rows, cfg, tokenizer, store)
+    tokenizer, splits = tokenize_parts(parts.rows, cfg, tokenizer, store, context)
     return tokenizer, splits[part]
 
 
@@ -132,11 +137,12 @@ def _read_parts(cfg: DataConfig, store: Store, needs: Needs) -> Rows:
 
     everything = read_records(cfg.path, request_for(cfg.path), store)
     parts = {TRAINING: everything}
-    if cfg.eval_path or cfg.eval_split or cfg.path == bundled.RTS:
-        path, split = cfg.eval_path or cfg.path, cfg.eval_split or "validation"
-        parts[HELD_OUT] = other(path, split, required=cfg.eval_split is not None)
-    if cfg.test_path:
-        parts[TEST] = other(cfg.test_path, "test", required=False)
+    own = [] if cfg.eval_path or cfg.eval_split else everything.counts.parts  # of a split column
+    if cfg.eval_path or cfg.eval_split or own or cfg.path == bundled.RTS:
+        path, split = cfg.eval_path or cfg.path, cfg.eval_split or next(iter(own), "validation")
+        parts[HELD_OUT] = other(path, split, required=bool(cfg.eval_split or own))
+    if cfg.test_path or own[1:]:
+        parts[TEST] = other(cfg.test_path or cfg.path, "test", required=not cfg.test_path)
     return parts
 
 

@@ -100,8 +100,7 @@ def chat_rows(split: Split, sample: list[int], with_calls: bool) -> list[Row]:
     has_pairs = any(example.rejected for example in split.examples[:1])
     records, rows = [split.records[at] for at in sample], []
     for at, record, chat in zip(sample, records, cases_of(records, DESCRIBED), strict=True):
-        own = examples[at]
-        source = own[0].source if own else f"row {at + 1:,} of those held out"
+        own, source = examples[at], split.sources[at]
         cases = [
             replace(x, source=source) for x in to_ask(chat) if with_calls or x.expected is None
         ]

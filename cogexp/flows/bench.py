@@ -109,7 +109,12 @@ class Bench:
             gguf = self.cfg.gguf_eval
             scoring = gguf if gguf.enabled else replace(gguf, scorers=[], general=None)
             self._examiners[data.train.key] = Examiner(
-                data, data.tokenizer, self.cfg.data, scoring, self.inputs.store
+                data,
+                data.tokenizer,
+                self.cfg.data,
+                scoring,
+                self.inputs.store,
+                self.inputs.blueprint.longest_input(),
             )
         return self._examiners[data.train.key]
 

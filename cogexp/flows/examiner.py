@@ -67,7 +67,13 @@ class Examiner:
     """Scores a run's files on its held-out, test and general data. Make it before training."""
 
     def __init__(
-        self, data: Data, tokenizer: Any, data_cfg: DataConfig, cfg: ScoringConfig, store: Store
+        self,
+        data: Data,
+        tokenizer: Any,
+        data_cfg: DataConfig,
+        cfg: ScoringConfig,
+        store: Store,
+        context: int | None = None,
     ) -> None:
         self.cfg, self._store = cfg, store
         self.task = task_of(data.train)
@@ -94,7 +100,7 @@ class Examiner:
             self._papers["test"] = Paper(rows, self.task, self.scorers, alone, store)
         if cfg.general:
             unrelated = replace(data_cfg, system=None, tools=None, columns={})
-            own, split = prepare_file(cfg.general, unrelated, tokenizer, store, part="general")
+            own, split = prepare_file(cfg.general, unrelated, tokenizer, store, "general", context)
             rows, _ = _sampled(split, min(limit, _GENERAL_EXAMPLES), own)
             task, auto = task_of(split), replace(alone, scorers="auto", judge=None, grammar=False)
             self._papers["general"] = Paper(

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from cogexp.core.config.data import TEXT_LENGTH
+
 
 class SlotMemory(nn.Module):
     """Slots that hold running means of the hidden states that were routed to them.
@@ -49,15 +51,15 @@ class MemoryLanguageModel(nn.Module):
         width: int = 128,
         layers: int = 2,
         heads: int = 4,
-        max_length: int = 256,
+        max_length: int | None = 256,
         slots: int = 64,
         write_rate: float = 0.05,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.max_length = max_length
+        self.max_length = max_length or TEXT_LENGTH  # None: data.max_length is unset
         self.tokens = nn.Embedding(vocab_size, width)
-        self.positions = nn.Embedding(max_length, width)
+        self.positions = nn.Embedding(self.max_length, width)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(
                 width, heads, 4 * width, dropout, "gelu", batch_first=True, norm_first=True

@@ -7,6 +7,12 @@ from cogexp.core.results import Quality, QuantResult, RunResult
 from cogexp.select.rows import SeedGroup, Spread, untrained_scores
 from cogexp.select.settings import short_names, show
 
+_UNASKED = {
+    "too_long": "the context is too short for",
+    "template_refusal": "the chat template refuses",
+    "unreadable_calls": "the template's form of call cannot be read for",
+}
+
 
 def with_untrained(result: RunResult) -> list[QuantResult]:
     """A run's files, after the untrained model where that was scored."""
@@ -43,8 +49,8 @@ def causes(scores: QuantResult) -> str:
 
 def failures(scores: Quality) -> str:
     return "; ".join(
-        f"{scorer} failed on {count:,} replies, which count as wrong"
-        for scorer, count in scores.failures.items()
+        f"{_UNASKED.get(cause, f'{cause} failed on')} {count:,} rows, which count as wrong"
+        for cause, count in scores.failures.items()
     )
 
 

@@ -117,7 +117,7 @@ def _scores(result: RunResult) -> list[str]:
     # Speed describes the machine, and not the file.
     columns = [column for column in measured(scores) if not column.key.endswith("_per_s")]
     rows = [[level_name(quant), *(column.cell(quant) for column in columns)] for quant in scores]
-    count = result.quants[0].examples
+    count = result.quants[0].rows
     note = f"Each file was scored in llama.cpp on {f'{count:,} ' if count else ''}validation rows."
     return [
         "## Files",

@@ -57,9 +57,9 @@ def levels_table(result: RunResult) -> str:
 
 def _sample_note(result: RunResult) -> str | None:
     reference = result.quants[0]
-    if reference.examples is None:
+    if not reference.rows:
         return None
-    note = f"Scored in llama.cpp on {reference.examples:,} held-out examples."
+    note = f"Scored in llama.cpp on {reference.rows:,} held-out examples."
     if any(quant.kld is not None for quant in result.quants[1:]):
         note += f" KL is against {reference.level}."
     return note

@@ -1,7 +1,6 @@
 # @package _global_
-# Fine-tune on chats with tool calls. Tool lists are long, and such data sets are often small.
+# Fine-tune on chats with tool calls. Such data sets are often small.
 data:
-  max_length: 4096
   eval_fraction: 0.2
 optimizer:
   lr: 2.0e-4

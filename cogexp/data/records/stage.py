@@ -82,6 +82,13 @@ class Records:
     def mapped(self) -> Sequence[Record]:
         return MappedRows(self.entry.path / "records.arrow", self.indices, _record)
 
+    def sources(self) -> Sequence[str]:
+        return MappedRows(self.entry.path / "records.arrow", self.indices, _source)
+
+
+def _source(row: Any) -> str:
+    return row["source"][0].as_py()
+
 
 def _record(row: Any) -> Record:
     return json.loads(row["record"][0].as_py())

@@ -94,6 +94,7 @@ def tokenize(
         max_tokens=counts.max_tokens,
         answers=None if records.counts.is_text else records.answers,
         labelled=records.counts.labelled,
+        sources=records.sources(),
     )
     return split, counts
 

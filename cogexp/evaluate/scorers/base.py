@@ -25,7 +25,7 @@ class Attempt:
 
     @property
     def reply(self) -> str:
-        return plain(self.raw)
+        return plain(self.raw, self.ended)
 
     @property
     def expected(self) -> str:

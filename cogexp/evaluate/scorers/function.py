@@ -58,7 +58,7 @@ class Function(Scorer):
         the reply is at fault, and to leave it out would reward it.
         """
         with _printing_to_stderr():
-            said = [self._values(attempt, attempt.reply) for attempt in attempts]
+            said = [{} if x.trouble else self._values(x, x.reply) for x in attempts]
             names, given = set[str]().union(*said), list(map(_present, said))
             due = [
                 _present(self._values(x, x.expected)) if not values or names - values.keys() else {}

@@ -36,6 +36,8 @@ from cogexp.runtime.llama.header import read_header
 _USUAL_CONTEXT = 4096  # Ollama's least default. It drops the start of a longer prompt.
 # Ollama writes these architectures' prompts with code of its own, whatever TEMPLATE says.
 _BUILT_IN = ("laguna", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni")
+# Before 0.30, it splits these ones' text by their makers' rule, whichever the file names.
+_OWN_SPLITTING, _THAT_RULE = ("qwen3", "qwen3moe", "lfm2"), r"[^\\r\\n\\p{L}\\p{N}]?\\p{L}+"
 _TURNS = [say("user", ASKED), say("assistant", ANSWER), say("user", ASKED_AGAIN)]
 _CHATS = [
     [*system, *turns] for system in ([], [say("system", SYSTEM)]) for turns in (_TURNS[:1], _TURNS)
@@ -80,6 +82,8 @@ def _prompting(architecture: str, tokenizer: Any) -> list[str]:
     if architecture == "gemma4":
         return _for_gemma4(tokenizer)
     if architecture in _BUILT_IN:
+        raise _Unlike
+    if architecture in _OWN_SPLITTING and _THAT_RULE not in tokenizer.backend_tokenizer.to_str():
         raise _Unlike
     template = _Layout(tokenizer).template() if tokenizer.chat_template else "{{ .Prompt }}"
     return [f'TEMPLATE """{template}"""']

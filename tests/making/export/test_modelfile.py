@@ -13,8 +13,9 @@ from cogexp.models.tokenizer import load_tokenizer
 from cogexp.runtime.chat.amend import amend_template
 from cogexp.runtime.chat.probe import say
 from cogexp.runtime.chat.renderer import Renderer, render_prompt
-from tests.making.export.models import from_pieces, greedy_reply, random_model, save
+from tests.making.export.models import byte_level, from_pieces, greedy_reply, random_model, save
 from tests.making.export.servers import real_template, serving_ollama
+from tests.making.export.test_tokenizers import QWEN2
 from tests.tiny import CHATML
 
 AWKWARD_TEMPLATE = (
@@ -77,6 +78,7 @@ def test_a_model_without_a_chat_template_takes_plain_text(tokenizer, tmp_path):
         ("llama", "{% for m in messages %}{{ loop.revindex }}. {{ m.content }}{% endfor %}"),
         ("nemotron_h", CHATML),
         ("gemma4", CHATML),
+        ("qwen3", CHATML),  # with GPT-2's splitting
     ],
 )
 def test_no_modelfile_ships_that_would_give_other_prompts(
@@ -212,10 +214,10 @@ def test_ollama_returns_a_reply_as_a_call(ollama, tiny_llama, tokenizer, tmp_pat
     assert reply["done_reason"] == "stop"
 
 
-def test_a_plain_request_gets_the_greedy_reply_on_both_routes(
-    ollama, tokenizer, tmp_path, exported
-):
-    model = random_model("llama", len(tokenizer))
+@pytest.mark.parametrize("name", ["llama", "qwen3"])  # Ollama 0.24 has its own engine for Qwen 3
+def test_a_plain_request_gets_the_greedy_reply_on_both_routes(name, ollama, tmp_path, exported):
+    tokenizer = byte_level(QWEN2)
+    model = random_model(name, len(tokenizer), tie_word_embeddings=False)
     wanted = greedy_reply(model, tokenizer, [ASK])
     post = ollama(tokenizer, exported(save(tmp_path / "model", model, tokenizer))).post
     body = {"model": "tiny", "messages": [ASK], "stream": False}

@@ -65,6 +65,10 @@ def load_model(
             f"{folder} lacks {len(missing)} of its tensors, such as {missing[0]}. "
             "Check that it is a whole causal language model."
         )
+    for module in model.modules():
+        # In evaluation, bitsandbytes would repack the weights for a kernel that has no gradient.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     return model
 
 

@@ -74,8 +74,9 @@ def estimate_needs(
 
     # A pass keeps each linear layer's input and output, or about as much, for every token.
     vocabulary = getattr(token_embedding(model), "num_embeddings", 0)
-    matrices = [weight for weight in model.parameters() if weight.dim() == 2]
-    kept: float = sum(sum(weight.shape) for weight in matrices if vocabulary not in weight.shape)
+    # A 4-bit weight is one column of bytes, and its state has the true shape.
+    shapes = [getattr(x, "quant_state", x).shape for x in model.parameters()]
+    kept: float = sum(sum(shape) for shape in shapes if len(shape) == 2 and vocabulary not in shape)
     kept *= (0.8 if packed else 1.2) * (0.2 if cfg.gradient_checkpointing else 1)
     logits = 0 if packed else 3 * 4 * vocabulary
     budget = cfg.micro_tokens or hardware.micro_tokens

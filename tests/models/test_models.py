@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ConfigError, ModelError
+from cogexp.core.store import Store
 from cogexp.models.build import plan_model
 from cogexp.models.lora import add_adapter, merge_adapter
 from cogexp.models.memory import MemoryLanguageModel
@@ -93,3 +94,17 @@ def test_the_memory_model_remembers_the_past_and_cannot_see_the_future():
 
     assert torch.equal(logits([1, 2, 3])[:2], logits([1, 2, 9])[:2])
     assert not torch.allclose(logits([4, 4, 4], [1, 2, 3]), logits([7, 8, 9], [1, 2, 3]))
+
+
+def test_4_bit_weights_pass_on_the_gradient_of_their_values_also_after_evaluating(
+    tiny_llama, tmp_path
+):
+    cfg = ModelConfig(name=str(tiny_llama), lora_rank=2, load_in_4bit=True)
+    blueprint, ids = plan_model(cfg, 0, None, Store(tmp_path)), torch.arange(9)[None]
+    gradients = []
+    for model in (blueprint.build(), blueprint.build(quantized_on="cpu")):
+        with torch.no_grad():
+            model.eval()(ids)
+        model.train()(ids, labels=ids).loss.backward()
+        gradients.append(model.model.layers[0].input_layernorm.weight.grad)
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)

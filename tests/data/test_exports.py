@@ -105,6 +105,10 @@ EXPORTS = {
         each(lambda t, x, *_: task(t, ("kind", {"taxonomy": [[x]]}))),
         AS_LABELS,
     ),
+    "label studio, renamed.jsonl": (
+        each(lambda t, x, i, *_: task(t, (i, {"choices": [x]}))),
+        AS_LABELS,
+    ),
     "json-min.json": (json.dumps(each(lambda t, x, *_: minimal(t, kind=x)) * 2), AS_LABELS * 2),
     "json-min, spans.jsonl": (each(lambda t, _, i, p, s: minimal(t, ner=[region(i, p)])), AS_SPANS),
     "label studio, spans.csv": (
@@ -122,6 +126,10 @@ EXPORTS = {
         AS_LISTS,
     ),
     "doccano.jsonl": (each(lambda t, x, *_: {"id": 1, "data": t, "label": [x]}), AS_LABELS),
+    "doccano, early.jsonl": (
+        [{"text": t, "annotations": [{"label": n % 2, "user": 1}]} for n, t in enumerate(TEXTS)],
+        [chat(text, str(n % 2)) for n, text in enumerate(TEXTS)],
+    ),
     "doccano.csv": (
         table(each(lambda t, *r: {"text": t, "label": "#".join(r[-1]), "Comments": "[]"})),
         AS_LISTS,
@@ -239,6 +247,30 @@ EXPORTS = {
     "tokens.csv": (
         table(each(lambda t, _, i, *r: {"text": t, "slots": " ".join(tags(t, i))})),
         AS_SPANS,
+    ),
+    "a token a row.csv": (
+        table(
+            [
+                {"Sentence #": "" if at else f"Sentence: {n}", "Word": word, "Tag": tag}
+                for n, (t, _, i, *_) in enumerate(ROWS)
+                for at, (word, tag) in enumerate(zip(t.split(), tags(t, i), strict=True))
+            ]
+        ),
+        AS_SPANS,
+    ),
+    "prodigy, in capitals.csv": (
+        table(
+            [
+                {"TEXT": t, "LABEL": x, "ANSWER": "ACCEPT" if x in s else "REJECT"}
+                for x in NAMES
+                for t, *_, s in ROWS
+            ]
+        ),
+        AS_LISTS,
+    ),
+    "massive.csv": (
+        table(each(lambda t, x, *_: {"Utt": t, "Annot_Utt": f"[a : {t}]", "Intent": x})),
+        AS_LABELS,
     ),
     "lists.jsonl": (each(lambda t, *r: {"text": t, "labels": r[-1]}), AS_LISTS),
     "lists of one.jsonl": (each(lambda t, x, *_: {"text": t, "labels": [x]}), AS_LABELS),
@@ -514,7 +546,7 @@ def test_a_column_of_splits_is_the_split(name, save):
 
 
 def test_a_file_of_test_rows_beside_others_is_not_trained_on(save, tmp_path):
-    for name, split in (("a", "test"), ("b", "train")):
+    for name, split in (("a", "test"), ("b", "fit")):
         save(f"d/{name}.jsonl", [{"prompt": name, "output": "x", "split": split}])
     assert read(tmp_path / "d") == [chat("b", "x")]
 
@@ -534,6 +566,7 @@ UNREAD = {
     "colons.txt": "".join(each(lambda t, x, *_: f"{x}: {t}\n")) * 2,
     "last.txt": "".join(each(lambda t, x, *_: f"{t};{x}\n")) * 2,
     "numbers.txt": "".join(f"{n % 2} a remark on the {x}\n" for n, x in enumerate(ITEMS)),
+    "inline.txt": "".join(each(lambda t, _, i, *r: t.replace(i, f"[{i}](item)") + "\n")),
     "other.yml": "intents:\n  track:\n  - where is it\n",
     "other.xml": '<?xml version="1.0"?>\n<rows><row label="a">b</row></rows>',
 }
@@ -553,6 +586,13 @@ def test_a_file_with_structure_is_plain_text_only_when_told(name, save):
     ("rows", "cause"),
     [
         ([{"text": "ab", "label": [[0, 9, "x"]]}], "line 1: the span"),
+        (
+            [
+                {"text": f"Remark {n}", "late": n % 2, "lost": n // 9 if n else "?"}
+                for n in range(18)
+            ],
+            'line 1: "lost" is ?. Write 0 or 1',
+        ),
         ([{"tokens": ["a", "b"], "ner_tags": [0, 1]}], "numbers without names"),
         ([task("a b c", ("box", {"x": 3.5, "y": 8}))], "no label or span of a known kind"),
     ],

@@ -23,6 +23,7 @@ _LUIS_ENTITY = re.compile(r"\{@? *([^{}=]+?) *= *([^{}]*)\}")
 _COMMENT = re.compile(r"# +(\w+) *[=:] *(.*)|#[ \w].* .*|-DOCSTART-.*", re.I)
 
 _LINES_LOOKED_AT, _MOST = 300, 0.9
+_INLINE = re.compile(r"\[[^][]+\](\(\w+\)|\{\")|\[\w+ : [^][]+\]|<(\w+)>[^<]+</\2>|\w/[BI]-\w+")
 # Where a label may stand on a line of text.
 _EDGES = [
     re.compile(pattern)
@@ -77,6 +78,9 @@ def structure_in(head: str, suffix: str) -> str | None:
     tabs = Counter(line.count("\t") for line in lines)
     if any(count and seen >= max(2, _MOST * len(lines)) for count, seen in tabs.items()):
         return "has columns between tabs, but no header"
+    marked = [match[0] for line in lines if (match := _INLINE.search(line[:2000]))]
+    if marked and 2 * len(marked) > len(lines):
+        return f"has marked words on most lines, such as {marked[0][:40]!r}"
     for edge in _EDGES:
         found = Counter(match[1] for line in lines if (match := edge.search(line[:2000])))
         if found.total() >= _MOST * len(lines) and 2 <= len(found) <= 0.7 * found.total():

@@ -45,7 +45,7 @@ def flag(value: Any) -> bool | None:
 def separator_of(values: Iterable[str]) -> str:
     """What stands between several labels in one cell, if anything does.
 
-    "Billing, refunds" and "C#" are one label each. Parts that recur elsewhere show otherwise.
+    "Billing, refunds" and "C#" are one label each. Parts that recur show otherwise.
     """
     values = {value.casefold() for value in values}
     for separator in (";", "|", ", ", ",", "#"):
@@ -55,7 +55,7 @@ def separator_of(values: Iterable[str]) -> str:
         recurring = sum(seen[part] > 1 for part in firsts | later)
         stands_alone = bool((firsts | later) & values or firsts & later)
         if separator == ";":
-            is_shown = bool(recurring)
+            is_shown = bool(recurring) or any(re.search(r"^[^&]*\w;\w", x) for x in values)
         elif separator == ", ":
             is_shown = stands_alone and 2 * recurring > len(firsts | later)
         elif separator == ",":
@@ -144,7 +144,7 @@ def _copied(span: Cells, text: str) -> tuple[int, str]:
     if isinstance(own, str) and own.strip():
         return (start if isinstance(start, int) else 0), own
     width, encoding = 4, "utf-32-le"
-    with suppress(TypeError, UnicodeError):
+    with suppress(TypeError, ValueError, OverflowError):
         if start is None:  # Microsoft counts in UTF-16, and LUIS's end is the last character
             start, width, encoding = (
                 first_of(span, "startPos", "startCharIndex", "offset"),
@@ -153,6 +153,7 @@ def _copied(span: Cells, text: str) -> tuple[int, str]:
             )
             last = first_of(span, "endPos", "endCharIndex")
             end = start + span.get("length") if last is None else last + 1
+        start, end = int(start), int(end)  # which pandas may have made floats
         units = text.encode(encoding, "surrogatepass")
         if 0 <= start < end <= len(units) // width:
             return start, units[start * width : end * width].decode(encoding)
@@ -161,6 +162,8 @@ def _copied(span: Cells, text: str) -> tuple[int, str]:
 
 def _chosen_in(value: Cells) -> list[Any]:
     """The labels in a control of Label Studio, or those that spaCy's `cats` give over a half."""
+    if isinstance(value.get("label"), str | int):
+        return [value["label"]]
     if len(value) == 1 or not _are_scores(value):
         for control in _CONTROLS:
             if (chosen := value.get(control)) is not None:
@@ -168,7 +171,7 @@ def _chosen_in(value: Cells) -> list[Any]:
                 return ["/".join(map(str, x)) if isinstance(x, list) else x for x in listed]
     if _are_scores(value):
         return [name for name, score in value.items() if score >= 0.5]
-    if isinstance(label := first_of(value, "label", "name", "category"), str | int):
+    if isinstance(label := first_of(value, "name", "category"), str | int):
         return [label]
     raise BadRow(f"{as_text(value)[:60]} is no label or span of a known kind")
 
@@ -248,16 +251,19 @@ def form_of(rows: Iterable[Marks], may_be_unlabelled: bool, may_be_joined: bool)
     `may_be_joined`: the labels are a table's cells, each of which may hold several.
     """
     values: dict[str, set[str]] = {}
+    most_fields = 0
     several, has_spans, count, blank, empty = set(), False, 0, 0, 0
     for marks in rows:
         count, blank = count + 1, blank + marks.is_blank
         empty += not (marks.is_blank or marks.labels)
-        has_spans |= bool(marks.spans)
+        has_spans, most_fields = has_spans or bool(marks.spans), max(most_fields, len(marks.labels))
         for name, labels in marks.labels.items():
             if len(seen := values.setdefault(name, set())) < MOST_LABELS:
                 seen.update(labels)
             if len(set(labels)) > 1:
                 several.add(name)
+    if most_fields == 1 < len(values):  # one field, which was renamed on the way
+        values, several = {"label": set().union(*values.values())}, {"label"} if several else set()
     separators = {x: found for x in values if may_be_joined and (found := separator_of(values[x]))}
     if empty and len(values) == 1 and not (has_spans or may_be_unlabelled):
         several |= set(values)

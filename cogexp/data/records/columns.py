@@ -273,7 +273,8 @@ def _shape(
 
 
 def override(role: str, *columns: str) -> str:
-    name = "+".join(x if re.fullmatch(r"[A-Za-z0-9_.+]+", x) else simplify(x) for x in columns)
+    pieces = "+".join(columns).split("+")
+    name = "+".join(x if re.fullmatch(r"[A-Za-z0-9_.]+", x) else simplify(x) for x in pieces)
     if not name.isascii():  # Hydra takes other letters only in quotes
         return f"\"+data.columns.{role}='{name}'\""
     return f"+data.columns.{role}={name}"

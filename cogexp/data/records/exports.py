@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 from cogexp.data.read.markup import TAG
@@ -30,6 +30,16 @@ Convert = Callable[[Iterable[Row]], Iterable[Row]]
 
 _SKIPPED = "as rejected, ignored or skipped"
 _ANSWERS = ("intent", "intentName", "cats", "label", "labels", "entities", "entityLabels", "ents")
+_KEYS = {
+    key.lower(): key
+    for key in (
+        *_ANSWERS,
+        *("id", "text", "data", "annotations", "result", "value", "choices", "from_name"),
+        *("to_name", "was_cancelled", "Comments", "answer", "accept", "options", "spans", "start"),
+        *("end", "_input_hash", "_view_id", "utt", "annot_utt", "messages", "message", "content"),
+        *("request", "response", "status", "finish_reason", "body"),
+    )
+}
 _MASSIVE_SLOT = re.compile(r"\[([^\]:]+?) : ([^\]]+)\]")
 _WITHOUT_SPACES = re.compile(r"[\u3000-\u9fff\uff00-\uffef]{2}")
 
@@ -66,11 +76,18 @@ def each(convert: Callable[[Cells], tuple[Cells, str]]) -> Convert:
     return converted
 
 
+def respelled(value: Any) -> Any:
+    """With the keys that the tools use in the letter case that they use."""
+    if isinstance(value, dict):
+        return {_KEYS.get(key.lower(), key): respelled(item) for key, item in value.items()}
+    return [respelled(item) for item in value] if isinstance(value, list) else value
+
+
 def annotated(first: Sequence[Cells], tool: str, request: Request) -> Export | None:
     """`tool` is set where the file's own layout has shown it."""
     prodigy = partial(_prodigy, request=request)
     finds = (prodigy, _label_studio, _label_studio_min, _doccano, _massive, _tagged_tokens, _spacy)
-    for find in finds:
+    for find in (*finds, _token_rows):
         if export := find(first):
             return replace(export, name=tool or export.name)
     if not tool:
@@ -156,7 +173,7 @@ def _spacy(first: Sequence[Cells]) -> Export | None:
 
 def _massive(first: Sequence[Cells]) -> Export | None:
     """`annot_utt` is the request again with its slots marked, and must not be asked."""
-    if not {"utt", "annot_utt", "intent"} <= first[0].keys():
+    if not {"utt", "annot_utt", "intent"} <= {name for cells in first for name in cells}:
         return None
 
     def convert(cells: Cells) -> tuple[Cells, str]:
@@ -236,13 +253,50 @@ def _tagged_tokens(first: Sequence[Cells]) -> Export | None:
         return None
     tags = max(reversed(tagged), key=lambda name: "ner" in name.lower())
     intents = [name for name in names if simplify(name) in ("intent", "label") and name != tags]
+    return _tagged_export(words, tags, intents)
 
+
+def _tagged_export(words: str, tags: str, intents: list[str]) -> Export:
     def convert(cells: Cells) -> tuple[Cells, str]:
         tokens = [as_text(token) for token in _listed(cells[words])]
         return {**cells, "text": _joined(tokens), tags: _spans(tokens, _listed(cells[tags]))}, ""
 
     columns = {"instruction": "text", "output": "+".join([*intents, tags])}
     return Export("tokens with tags", columns, each(convert))
+
+
+def _token_rows(first: Sequence[Cells]) -> Export | None:
+    """A table with a row for each token, and a column that says where a sentence starts."""
+
+    def named(pattern: str) -> str:
+        return next((name for name in first[0] if re.fullmatch(pattern, simplify(name))), "")
+
+    sentence = named(r"sent(ence)?(_(id|idx|no|num|number))?")
+    word, tag = named(r"(word|token)s?"), named(r"(ner_)?(tag|label)s?|ner")
+    if not (sentence and word and all(TAG.fullmatch(str(cells.get(tag))) for cells in first[:20])):
+        return None
+    current = None
+
+    def sentence_of(row: Row) -> Any:
+        nonlocal current
+        if isinstance(row.cells, BadRow):
+            return row
+        current = current if is_blank(row.cells.get(sentence)) else row.cells[sentence]
+        return current
+
+    def sentences(rows: Iterable[Row]) -> Iterator[Row]:
+        for _, group in groupby(rows, sentence_of):
+            listed = list(group)
+            if sound := [row.cells for row in listed if not isinstance(row.cells, BadRow)]:
+                cells = {
+                    "tokens": [x.get(word) for x in sound],
+                    "tags": [x.get(tag) for x in sound],
+                }
+                listed[0] = Row(listed[0].where, cells)
+            yield listed[0]
+
+    export = _tagged_export("tokens", "tags", [])
+    return replace(export, convert=lambda rows: export.convert(sentences(rows)))
 
 
 def _listed(value: Any) -> list[Any]:

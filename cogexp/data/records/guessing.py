@@ -115,8 +115,10 @@ class _Column:
     @property
     def is_flag(self) -> bool:
         is_bookkeeping = _BOOKKEEPING.fullmatch(self.simple) or self.simple in _ROW_FLAGS
-        said = [flag(value) for value in islice(self.values, 20)]
-        return bool(said) and None not in said and not self.nested and not is_bookkeeping
+        if is_bookkeeping or self.nested or not 0 < len(self.values) <= 20:
+            return False
+        # A stray value is a bad row, to be named as one.
+        return 10 * sum(n for x, n in self.values.items() if flag(x) is None) < self.count
 
     @cached_property
     def separator(self) -> str:
@@ -166,7 +168,8 @@ class _Column:
 def _is_unnamed_object(value: Any) -> bool:
     """Scores and names in an object are labels only under a label's name."""
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and first.keys().isdisjoint(("choices", "taxonomy", "rating"))
+    telling = ("choices", "taxonomy", "rating", *["label"] * (first is not value))
+    return isinstance(first, dict) and first.keys().isdisjoint(telling)
 
 
 class Survey:

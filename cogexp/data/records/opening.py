@@ -9,7 +9,7 @@ from typing import Any
 from cogexp.data.read.rows import UNLABELLED, BadRow, Request, Row, is_blank
 from cogexp.data.read.sources import Source
 from cogexp.data.read.split_names import split_column
-from cogexp.data.records.exports import Export, annotated
+from cogexp.data.records.exports import Export, annotated, each, respelled
 from cogexp.data.records.layouts import Layouts, layouts_of
 from cogexp.data.records.logs import logged
 from cogexp.data.records.shapes import opened, way_in
@@ -64,9 +64,17 @@ class OpenSource:
         request, sound = self._request, [cells for cells in cells_of(first) if cells]
         if not sound or request.cfg.columns.get("text"):
             return Export()
-        tool = next((row.tool for row in first if row.tool), "")
-        found = annotated(sound, tool, request)
-        return found or logged(sound, everything, request, self.source.path) or Export()
+        tool, path = next((row.tool for row in first if row.tool), ""), self.source.path
+
+        def find(rows: Sequence[Cells]) -> Export | None:
+            return annotated(rows, tool, request) or logged(rows, everything, request, path)
+
+        if export := find(sound):
+            return export
+        if respelled(sound[0]).keys() != sound[0].keys() and (other := find(respelled(sound))):
+            respell = each(lambda cells: (respelled(cells), ""))
+            return replace(other, convert=lambda rows: other.convert(respell(rows)))
+        return Export()
 
     def _without_blanks(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:

@@ -220,10 +220,10 @@ class _Reader:
         listed = ", ".join(f"{name} {size:,}" for name, size in sizes.most_common(6))
         self._recognise(f'"{first.split_column}" as the split ({listed})')
         chosen = of_split(list(sizes), replace(self._request, notes=[]))
-        if "train" in chosen:
-            self._counts.parts = [
-                x for x in ("validation", "test") if x in sizes and x not in chosen
-            ]
+        if split_of(self._request.split) == "train":
+            parts = [name for name in ("validation", "test") if name in sizes]
+            if trained := [name for name in chosen if name not in parts]:
+                chosen, self._counts.parts = trained, parts
         return chosen
 
     def _find_form(self, first: OpenSource) -> Form:

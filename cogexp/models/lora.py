@@ -90,6 +90,7 @@ def merge_adapter(base: Any, adapter: Path, scratch: Path) -> Any:
     from peft import PeftModel
 
     ids = list(range(2, 18))
+    was_tied = base.get_input_embeddings().weight is base.get_output_embeddings().weight
     _widen(base, scratch)
     try:
         with warnings.catch_warnings():
@@ -105,10 +106,10 @@ def merge_adapter(base: Any, adapter: Path, scratch: Path) -> Any:
             "Check base_model_name_or_path in its adapter_config.json."
         ) from error
     embedding, head = merged.get_input_embeddings(), merged.get_output_embeddings()
-    if not torch.equal(embedding.weight, head.weight):
-        # Marked as tied, a trained head would be replaced by the embedding on the next load.
-        merged.config.tie_word_embeddings = False
-    elif merged.config.tie_word_embeddings:
+    # Marked as tied, a trained head would be replaced by the embedding on the next load. peft
+    # unmarks even one that stayed the same, and the file would then hold it twice.
+    merged.config.tie_word_embeddings = was_tied and torch.equal(embedding.weight, head.weight)
+    if merged.config.tie_word_embeddings:
         head.weight = embedding.weight
     if not (moved := logit_error(before, fp32_logits(merged, ids))) <= _MERGE_TOLERANCE:
         raise ModelError(

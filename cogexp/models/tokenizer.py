@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.core.errors import ModelError, first_line
-from cogexp.runtime.chat.keys import tokenizer_key  # noqa: F401
 
 _END = "<|endoftext|>"
 

@@ -65,16 +65,18 @@ def test_a_misspelt_config_value_is_not_ignored(tiny_llama):
         build(name=str(tiny_llama), config={"attention_dropot": 0.1})
 
 
+@pytest.mark.parametrize("tokens", [[], [1, 2]])  # all rows are trained, or these
 @pytest.mark.parametrize("tied", [True, False])
-def test_trained_embeddings_and_head_survive_the_merge(tmp_path, tied):
-    cfg = ModelConfig(name="any", lora_rank=2, lora_embeddings=True)
-    adapted = add_adapter(random_model(tie_word_embeddings=tied), cfg).eval()
+def test_trained_embeddings_and_head_survive_the_merge(tmp_path, tied, tokens):
+    cfg = ModelConfig(name="any", lora_rank=2, lora_embeddings=not tokens)
+    adapted = add_adapter(random_model(tie_word_embeddings=tied), cfg, tokens).eval()
     with torch.no_grad():
         for weight in trainable(adapted).values():
             weight.add_(0.1 * torch.randn_like(weight))
     save_model(adapted, None, tmp_path / "adapter")
     merged = merge_adapter(random_model(tie_word_embeddings=tied), tmp_path / "adapter", tmp_path)
     save_model(merged, None, tmp_path / "model")
+    assert ("lm_head.weight" in load_file(tmp_path / "model" / "model.safetensors")) != tied
     ids = torch.arange(9)[None]
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(reloaded(ids).logits, adapted(ids).logits, atol=1e-4, rtol=1e-4)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -68,7 +68,7 @@ class FileTokenizer:
     """As much of a transformers tokenizer as rendering needs. Child only."""
 
     def __init__(self, vocabulary: "Vocabulary") -> None:
-        self._vocabulary = vocabulary
+        self._tokenize = lru_cache(8)(vocabulary.tokenize)  # `encode` probes for a BOS each time
         usual, for_tools = vocabulary.chat_template(), vocabulary.chat_template("tool_use")
         self.chat_template: Any = (
             {"default": usual or for_tools, "tool_use": for_tools} if for_tools else usual
@@ -86,7 +86,7 @@ class FileTokenizer:
         return own["tool_use" if tools else "default"] if isinstance(own, dict) else own
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._vocabulary.tokenize(text, add_special=add_special_tokens)
+        return list(self._tokenize(text, add_special_tokens))
 
 
 def renderer_for(tokenizer: Any, thinking: bool) -> Renderer:

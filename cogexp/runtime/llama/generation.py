@@ -221,12 +221,12 @@ class _Run:
     def next_entries(self, most: int) -> list[Entry]:
         positions = range(self._read, min(len(self.tokens), self._read + most))
         self._read += len(positions)
+        tokens, sequence, scored = self.tokens, self.sequence, self.scored
+        replying = len(tokens) + 1 if self._next is None else self._next
         return [
-            Entry(int(self.tokens[at]), at, self.sequence, self._wants(at + 1)) for at in positions
+            Entry(int(tokens[at]), at, sequence, at + 1 >= replying or at + 1 in scored)
+            for at in positions
         ]
-
-    def _wants(self, position: int) -> bool:
-        return position in self.scored or (self._next is not None and position >= self._next)
 
     def has_read_all(self) -> bool:
         return self._read == len(self.tokens)

@@ -99,6 +99,7 @@ class Model(Vocabulary):
         self.held: list[int] = []  # the tokens that a lone reply has left in sequence 0
         self._memory = lib.llama_get_memory(self.context)
         self._batch = lib.llama_batch_init(self.batch_size, 0, 1)
+        np.ctypeslib.as_array(self._batch.n_seq_id, (self.batch_size,))[:] = 1
 
     def _load_params(self) -> Any:
         params = lib.llama_model_default_params()
@@ -140,11 +141,10 @@ class Model(Vocabulary):
             raise LlamaError(f"{len(entries)} tokens do not fit a batch of {self.batch_size}.")
         batch = self._batch
         batch.n_tokens = len(entries)
-        tokens, positions, counts = batch.token, batch.pos, batch.n_seq_id
+        tokens, positions = batch.token, batch.pos
         sequences, wanted = batch.seq_id, batch.logits
         for index, entry in enumerate(entries):
             tokens[index], positions[index], sequences[index][0], wanted[index] = entry
-            counts[index] = 1
         if code := lib.llama_decode(self.context, batch):
             raise self._decode_error(code)
         rows = sum(entry.wants_logits for entry in entries)

@@ -1,1 +1,1 @@
-"""Running a model in torch: the device, packed rows, and fast kernels for them."""
+"""Running a model in torch: the device, packed rows, and fast forms of its layers."""

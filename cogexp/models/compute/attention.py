@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from cogexp.models.compute import fused, kernels
+from cogexp.models.compute import kernels
 from cogexp.models.compute.packing import Pack
 
 PACKED = "cogexp_packed"  # the value of `attn_implementation` that selects it
@@ -53,7 +53,7 @@ class Layout:
     def tree(self) -> tuple[Tensor, Tensor]:
         """Ends and positions. A kernel may ask about places up to the next multiple of its tile."""
         ends, positions = (
-            torch.from_numpy(np.pad(values, (0, -len(values) % fused.TILE))).to(
+            torch.from_numpy(np.pad(values, (0, -len(values) % kernels.TILE))).to(
                 self.device, torch.int32
             )
             for values in (self.pack.ends, self.pack.positions)
@@ -113,11 +113,9 @@ def packed_attention(
     if any(options.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("its attention has a soft cap or sinks")
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    width = query.shape[-1]
-    if not dropout and width % fused.TILE == 0 and width == value.shape[-1] and kernels.suit(value):
-        return fused.Attention.apply(
-            query, key, value, packed_layout.tree, scaling, sliding_window
-        ), None
+    if not dropout and _suits_kernel(query, value):
+        tree = packed_layout.tree
+        return _KernelAttention.apply(query, key, value, tree, scaling, sliding_window), None
     if query.is_cuda:
         masks = packed_layout.masks(sliding_window, value.dtype)
         return masked_attention(query, key, value, masks, scaling, dropout), None
@@ -162,6 +160,34 @@ def masked_attention(
         for own, (keys, bias) in zip(query.split(len(masks[0][1]), 2), masks, strict=True)
     ]
     return torch.cat(parts, 1) if parts[1:] else parts[0]
+
+
+def _suits_kernel(query: Tensor, value: Tensor) -> bool:
+    fits = query.shape[-1] == value.shape[-1] and value.shape[-1] % kernels.TILE == 0
+    return fits and value.is_cpu and value.dtype == torch.bfloat16 and kernels.available()
+
+
+class _KernelAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        tree: tuple[Tensor, Tensor],
+        scaling: float,
+        window: int | None,
+    ) -> Tensor:
+        q, k, v = (x[0].transpose(0, 1).bfloat16().contiguous() for x in (query, key, value))
+        ctx.save_for_backward(q, k, v)
+        ctx.row = kernels.Row(*tree, scaling, window)
+        return kernels.attend(ctx.row, q, k, v)[None]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        q, k, v = ctx.saved_tensors
+        grads = kernels.attend_back(ctx.row, q, k, v, grad[0].contiguous())
+        return *(part.transpose(0, 1)[None] for part in grads), None, None, None
 
 
 class _BlockAttention(torch.autograd.Function):

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from cogexp.models.compute import fused, kernels
+from cogexp.models.compute.attention import Layout
 from cogexp.models.compute.matmul import compute_dtype, linear, project, weight_gradient
 from cogexp.models.families import MLP, family_of
 
@@ -97,8 +97,6 @@ def _transposed_linear(module: Any, rows: Tensor) -> Tensor:
 
 
 def rms_norm(module: Any, hidden: Tensor) -> Tensor:
-    if hidden.is_cpu and compute_dtype(hidden) == torch.bfloat16 and kernels.available():
-        return fused.RmsNorm.apply(hidden, module.weight, module.variance_epsilon)
     return _RmsNorm.apply(hidden, module.weight, module.variance_epsilon, compute_dtype(hidden))
 
 
@@ -110,25 +108,38 @@ def _one_call_norm(module: Any, hidden: Tensor) -> Tensor:
 def gated_mlp(readers: Sequence[nn.Module], down: Any, hidden: Tensor) -> Tensor:
     outputs = [reader(hidden) for reader in readers]
     gate, up = outputs if outputs[1:] else outputs[0].chunk(2, -1)
-    gated = (
-        fused.SiluGate
-        if kernels.suit(gate, up) and gate.stride() == up.stride() and len(gate) == 1
-        else _SiluGate
-    )
     if type(down) is nn.Linear and down.bias is None:
-        return gated.apply(gate, up, down.weight)
-    return down(gated.apply(gate, up, None))
+        return _SiluGate.apply(gate, up, down.weight)
+    return down(_SiluGate.apply(gate, up, None))
+
+
+def packed_convolution(module: Any, hidden: Tensor, layout: Layout) -> Tensor:
+    """LFM2's short convolution over a packed row [1, tokens, width].
+
+    A token's neighbours may be of other examples, so each tap reads one step further up its own.
+    """
+    before, after, signal = module.in_proj(hidden)[0].chunk(3, -1)
+    taps = module.conv.weight[:, 0].mT.flip(0).contiguous()  # the token's own first
+    earlier = before * signal
+    mixed = earlier * taps[0]
+    for tap in taps[1:]:
+        earlier = nn.functional.pad(earlier, (0, 0, 1, 0)).index_select(0, layout.parents + 1)
+        mixed = mixed + earlier * tap
+    if module.conv.bias is not None:
+        mixed = mixed + module.conv.bias
+    return module.out_proj((after * mixed)[None])
 
 
 def _rotary(usual: Callable[..., Any], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    if query.is_cuda and cos.shape[-1] == query.shape[-1]:
+    turns_all = cos.shape[-1] == query.shape[-1]
+    if turns_all and query.is_cuda:
         # A roll in place of two slices, whose backward passes would each fill a tensor.
         half, cos, sin = query.shape[-1] // 2, cos[:, None], sin[:, None]
         signed = torch.cat([-sin[..., :half], sin[..., half:]], -1)
         return [torch.addcmul(x * cos, x.roll(half, -1), signed) for x in (query, key)]
-    if not kernels.suit(query, key):
-        return usual(query, key, cos, sin)
-    return fused.Rotate.apply(query, cos, sin), fused.Rotate.apply(key, cos, sin)
+    if turns_all and query.is_cpu and query.dtype == torch.bfloat16:
+        return [_Rotate.apply(x, cos, sin) for x in (query, key)]
+    return usual(query, key, cos, sin)
 
 
 def lean_rotary(model: Any) -> AbstractContextManager[Any]:
@@ -139,6 +150,28 @@ def lean_rotary(model: Any) -> AbstractContextManager[Any]:
     return patch.object(
         source, "apply_rotary_pos_emb", partial(_rotary, source.apply_rotary_pos_emb)
     )
+
+
+class _Rotate(torch.autograd.Function):
+    """The rotary embedding of [rows, heads, tokens, width]. Its gradient is the opposite turn."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        cos, sin = ctx.saved_tensors
+        return _turned(grad, cos, sin, -1), None, None
+
+
+def _turned(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    by_token, half = heads.transpose(1, 2).float(), heads.shape[-1] // 2
+    output, sin = by_token * cos[:, :, None], sin[:, :, None, :half]
+    output[..., :half].addcmul_(by_token[..., half:], sin, value=-direction)
+    output[..., half:].addcmul_(by_token[..., :half], sin, value=direction)
+    return output.to(heads.dtype).transpose(1, 2)
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from cogexp.models.compute import kernels
 
-_KERNEL_DEPTH = 2048
-
 
 @cache
 def prefers_onednn() -> bool:
@@ -28,14 +26,20 @@ def prefers_onednn() -> bool:
     )
 
 
+@cache
+def prefers_kernel() -> bool:
+    """With AMX, oneDNN's bf16 products are several times as fast as any in AVX-512."""
+    return not torch.cpu.get_capabilities().get("amx_bf16") and kernels.available()
+
+
 def project(rows: Tensor, weight: Tensor) -> Tensor:
     """rows @ weight.T in the type of `rows`, outside autograd."""
     if _suits_kernel(rows, weight):
         flat = rows.flatten(0, -2)
         # The kernel adds long sums up in parts, which must not be rounded on the way.
-        dtype = torch.float32 if flat.shape[1] > _KERNEL_DEPTH else rows.dtype
+        dtype = torch.float32 if flat.shape[1] > kernels.DEPTH else rows.dtype
         output = torch.empty(*rows.shape[:-1], len(weight), dtype=dtype)
-        return _multiply(flat, weight, output, add=False).to(rows.dtype)
+        return kernels.multiply(flat, weight, output, add=False).to(rows.dtype)
     weight = _rounded(weight, rows.dtype)
     if rows.is_cpu and rows.dtype == torch.float32 and prefers_onednn():
         # oneDNN takes a matrix or its transpose, and crawls on any other strides.
@@ -49,7 +53,7 @@ def weight_gradient(grad: Tensor, rows: Tensor, total: Tensor | None = None) -> 
     grad, rows = grad.flatten(0, -2).mT, rows.flatten(0, -2).mT
     if _suits_kernel(grad, rows):
         output = torch.empty(len(grad), len(rows)) if total is None else total
-        return _multiply(grad, rows, output, add=total is not None)
+        return kernels.multiply(grad, rows, output, add=total is not None)
     if grad.is_cuda and grad.dtype != torch.float32:  # the sum is never rounded to 16 bits
         product = torch.mm(grad, rows.mT, out_dtype=torch.float32)
         return product if total is None else total.add_(product)
@@ -62,22 +66,11 @@ def weight_gradient(grad: Tensor, rows: Tensor, total: Tensor | None = None) -> 
 
 def _suits_kernel(rows: Tensor, weight: Tensor) -> bool:
     is_bf16 = rows.is_cpu and rows.dtype == torch.bfloat16 and weight.dtype != torch.float16
-    if not (is_bf16 and rows.numel() and kernels.available() and 1 in weight.stride()):
+    if not (is_bf16 and rows.numel() and prefers_kernel() and 1 in weight.stride()):
         return False
     if rows.stride(-1) == 1:  # it reads two neighbours at a time
         return rows.shape[-1] % 2 == 0 and rows.stride(-2) % 2 == 0
     return rows.dim() == 2 and rows.stride(0) == 1
-
-
-def _multiply(rows: Tensor, weight: Tensor, output: Tensor, add: bool) -> Tensor:
-    left, right = (
-        (x, x.stride(0), True) if x.stride(1) == 1 else (x, x.stride(1), False)
-        for x in (rows, weight)
-    )
-    sizes = len(rows), len(weight), rows.shape[1]
-    out = output, output.stride(-2), output.dtype == torch.float32, add
-    kernels.call("matmul", *sizes, *left, *right, weight.dtype == torch.float32, *out)
-    return output
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -103,6 +96,8 @@ def casting_once() -> Iterator[None]:
 def _rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     if _casts is None or weight.dtype == dtype or not weight.is_leaf:
         return weight.to(dtype)
+    if weight.stride(0) < weight.stride(1):  # a weight and its transpose share one copy
+        return _rounded(weight.detach().mT, dtype).mT
     key = weight.data_ptr(), *weight.shape, *weight.stride()
     if key not in _casts:
         _casts[key] = weight.detach().to(dtype)

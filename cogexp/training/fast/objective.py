@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from cogexp.data.examples import Example
-from cogexp.models.compute import kernels, layers, packing
+from cogexp.models.compute import layers, packing
 from cogexp.models.compute.attention import PACKED, Layout
-from cogexp.models.compute.convolution import packed_convolution
 from cogexp.models.compute.matmul import compute_dtype, project, weight_gradient
 from cogexp.models.families import CONVOLUTION, family_of
 from cogexp.models.parts import without_adapter
@@ -122,9 +121,6 @@ class _HeadLoss(torch.autograd.Function):
 def _softmax_in_place(logits: Tensor) -> Tensor:
     """Gives each row's log-sum-exp, as [rows, 1]."""
     totals = torch.empty(len(logits), 1, device=logits.device)
-    if kernels.suit(logits):
-        kernels.call("softmax", *logits.shape, logits, totals)
-        return totals
     rows = max(_CACHED_LOGITS // logits.shape[1], 1) if logits.is_cpu else len(logits)
     for part, total in zip(logits.split(rows), totals.split(rows), strict=True):
         exact = part.float()
@@ -184,7 +180,7 @@ class PackedObjective(Objective):
         return HeadOutput(hidden, _head(model), labels)
 
     def _convolution(self, module: nn.Module, hidden_states: Tensor, **_: Any) -> Tensor:
-        return packed_convolution(module, hidden_states, self._layout)
+        return layers.packed_convolution(module, hidden_states, self._layout)
 
     def _where_it_predicts(self, forward: layers.Forward, hidden: Tensor) -> Tensor:
         return layers.only_at(self._predicting, forward, hidden)

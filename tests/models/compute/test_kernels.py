@@ -1,23 +1,34 @@
-"""Each C++ kernel against torch's own operations in fp32."""
+"""Each C++ kernel against torch's own operations in fp32, and how the library is built."""
 
-import numpy as np
+import re
+import shutil
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.nn import functional
 
+from cogexp.core.files import cache_folder
 from cogexp.making.quantize.tuned.rounding import round_matrix
-from cogexp.models.compute import fused, kernels
-from cogexp.models.compute.attention import Layout
+from cogexp.models.compute import attention, kernels, matmul
 from cogexp.models.compute.grids import GRIDS
 from cogexp.models.compute.matmul import project, weight_gradient
 from cogexp.models.compute.packing import pack
+from tests.models.compute.twins import assert_near, assert_twins
 from tests.training.helpers import CPU, random_examples
 
-pytestmark = pytest.mark.skipif(not kernels.available(), reason="the processor lacks AVX512-BF16")
+pytestmark = pytest.mark.skipif(
+    not kernels.suit_processor(), reason="the processor lacks AVX512-BF16"
+)
 
 
-@pytest.fixture(autouse=True, params=[1, 3])
-def threads(request):
+@pytest.fixture(params=[1, 3])
+def in_use(request, monkeypatch):
+    """On this many threads. torch's twins would pass these tests too, so they may not stand in."""
+    kernels.check()
+    assert kernels.available()
+    monkeypatch.setattr(matmul, "prefers_kernel", lambda: True)
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
     torch.manual_seed(0)
@@ -25,49 +36,8 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.fixture(autouse=True, params=["as it is", "without AMX"], scope="module")
-def instructions(request):
-    with pytest.MonkeyPatch.context() as patch:
-        if request.param == "without AMX":
-            patch.setattr(kernels, "_has_amx", lambda: False)
-        kernels._library.cache_clear()
-        assert kernels.available()
-        yield
-    kernels._library.cache_clear()
-
-
-def assert_near(ours, exact):
-    assert (ours.float() - exact).norm() < 0.01 * exact.norm()
-
-
-def assert_twins(kernel, plain, *shapes):
-    inputs = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
-    wide = [x.detach().float().requires_grad_() for x in inputs]
-    ours, exact = kernel(*inputs), plain(*wide)
-    assert_near(ours, exact)
-    slope = torch.randn(exact.shape).bfloat16()
-    for pair in zip(
-        torch.autograd.grad(ours, inputs, slope),
-        torch.autograd.grad(exact, wide, slope.float()),
-        strict=True,
-    ):
-        assert_near(*pair)
-
-
 @pytest.mark.parametrize(("rows", "width"), [(1, 32), (37, 72), (130, 577)])
-def test_norm_gate_and_products_at_awkward_sizes(rows, width):
-    shape = 1, rows, width
-    assert_twins(
-        lambda x, w: fused.RmsNorm.apply(x, w, 1e-5),
-        lambda x, w: functional.rms_norm(x, (width,), w, 1e-5),
-        *(shape, (width,)),
-    )
-    assert_twins(
-        lambda a, b: fused.SiluGate.apply(a, b, None),
-        lambda a, b: functional.silu(a) * b,
-        shape,
-        shape,
-    )
+def test_products_at_awkward_sizes(in_use, rows, width):
     x, weight, grad = torch.randn(rows, width), torch.randn(75, width), torch.randn(rows, 75)
     assert_near(project(x.bfloat16(), weight), x @ weight.T)
     assert_near(project(grad.bfloat16(), weight.mT), grad @ weight)
@@ -77,7 +47,7 @@ def test_norm_gate_and_products_at_awkward_sizes(rows, width):
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(2101, 34, 530), (33, 4130, 161), (150, 1090, 1030)]
 )
-def test_products_in_several_panels_are_exact_on_small_integers(rows, inputs, outputs):
+def test_products_in_several_panels_are_exact_on_small_integers(in_use, rows, inputs, outputs):
     x, weight, grad, total = (
         torch.randint(-2, 3, shape).float()
         for shape in [(rows, inputs), (outputs, inputs), (rows, outputs), (outputs, inputs)]
@@ -89,17 +59,9 @@ def test_products_in_several_panels_are_exact_on_small_integers(rows, inputs, ou
     assert torch.equal(weight_gradient(grad.bfloat16(), x.bfloat16(), total), expected)
 
 
-def test_the_rotary_embedding():
-    angles = torch.rand(1, 21, 32).repeat(1, 1, 2) * 6
-
-    def plain(x):
-        return x * angles.cos() + torch.cat([-x[..., 32:], x[..., :32]], -1) * angles.sin()
-
-    assert_twins(lambda x: fused.Rotate.apply(x, angles.cos(), angles.sin()), plain, (1, 3, 21, 64))
-
-
 @pytest.mark.parametrize("window", [None, 9])
-def test_attention_over_a_tree_of_examples(window):
+def test_attention_over_a_tree_of_examples(in_use, window, monkeypatch):
+    monkeypatch.delattr(attention, "_BlockAttention")
     row = pack(random_examples(0, shared=True))
     count, (ends, positions) = len(row.ids), map(torch.from_numpy, (row.ends, row.positions))
     at = torch.arange(count)
@@ -114,19 +76,76 @@ def test_attention_over_a_tree_of_examples(window):
             *parts, sees, scale=0.2, enable_gqa=True
         ).transpose(1, 2)
 
-    tree = Layout(row, CPU).tree
-    assert_twins(
-        lambda *parts: fused.Attention.apply(*parts, tree, 0.2, window),
-        plain,
-        *((1, 6, count, 64), (1, 2, count, 64), (1, 2, count, 64)),
-    )
+    def packed(*parts):
+        options = {"packed_layout": attention.Layout(row, CPU), "sliding_window": window}
+        return attention.packed_attention(None, *parts, None, scaling=0.2, **options)[0]
+
+    assert_twins(packed, plain, (1, 6, count, 64), (1, 2, count, 64), (1, 2, count, 64))
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q2_K", "IQ4_NL"])
-def test_rounding_chooses_as_its_twin_does(kind, monkeypatch):
+def test_rounding_chooses_as_its_twin_does(in_use, kind, monkeypatch):
     weight, mixing = 0.05 * torch.randn(16, 256), torch.randn(256, 512)
     ours = round_matrix(weight, GRIDS[kind], mixing @ mixing.T).levels
     monkeypatch.setattr(kernels, "available", lambda: False)
-    assert (
-        np.mean((ours == round_matrix(weight, GRIDS[kind], mixing @ mixing.T).levels).numpy()) > 0.9
-    )
+    twin = round_matrix(weight, GRIDS[kind], mixing @ mixing.T).levels
+    assert (ours == twin).float().mean() > 0.9
+
+
+def forget():
+    kernels._library.cache_clear()
+    kernels.available.cache_clear()
+
+
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """A copy of the C++ to edit, with an empty cache beside it."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(kernels, "_SOURCES", shutil.copytree(kernels._SOURCES, tmp_path / "cpp"))
+    forget()
+    yield kernels._SOURCES
+    forget()
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "reason"),
+    [
+        ("vectors.h", "#pragma once", "#error a slip", "do not compile.*a slip"),
+        ("attention.cpp", "mean) * scaling", "mean) * scaling * 1.02f", "queries differs.*2.0%"),
+        ("rounding.cpp", "harm *= size * size", "harm *= size", "rounding to .* differs"),
+        ("matmul.cpp", "(deep + 1) / 2", "deep / 2", "weight gradient differs"),
+    ],
+)
+def test_a_fault_is_named_and_torch_takes_over(sources, capsys, file, old, new, reason):
+    (sources / file).write_text((sources / file).read_text().replace(old, new))
+    assert not kernels.available()
+    assert re.search(f"Warning: .*{reason}", capsys.readouterr().err)
+
+
+def test_without_a_compiler_torch_takes_over(sources, monkeypatch, capsys):
+    monkeypatch.setenv("CXX", str(sources / "absent"))
+    assert not kernels.available()
+    assert "needs g++ 11" in capsys.readouterr().err
+
+
+def test_a_damaged_library_is_built_again_and_a_whole_one_is_not(sources, monkeypatch):
+    def works():
+        """In a new process, since this one would keep a library that it has loaded."""
+        code = "from cogexp.models.compute import kernels; kernels.check()"
+        return subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+    kernels.check()
+    (path,) = cache_folder().glob("*.so")
+    whole = path.read_bytes()
+    path.unlink()  # this process has it mapped
+    path.write_bytes(whole[: len(whole) // 2])
+    assert works()
+    monkeypatch.setenv("CXX", str(sources / "absent"))
+    assert works()
+
+
+def test_the_check_leaves_the_random_numbers_of_a_training_alone():
+    state = torch.get_rng_state()
+    with torch.autocast("cpu"), torch.no_grad():
+        kernels.check()
+    assert torch.equal(torch.get_rng_state(), state)

@@ -15,9 +15,8 @@ from cogexp.core.errors import ModelError
 from cogexp.data.examples import Example
 from cogexp.making.export.writer import Checkpoint
 from cogexp.models.compute.attention import PACKED, Layout
-from cogexp.models.compute.convolution import packed_convolution
 from cogexp.models.compute.device import Hardware
-from cogexp.models.compute.layers import gated_mlp, lean_rotary, rms_norm
+from cogexp.models.compute.layers import gated_mlp, lean_rotary, packed_convolution, rms_norm
 from cogexp.models.compute.matmul import linear
 from cogexp.models.compute.packing import Pack, pack
 from cogexp.models.families import (

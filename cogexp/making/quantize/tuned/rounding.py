@@ -194,20 +194,11 @@ def _best_trial(
     so each trial is carried through.
     """
     scale, offset = trials(aim, units, grid)
-    carry = _carry_in_kernel if aim.is_cpu and kernels.available() else _carry
-    levels, best = carry(aim, scale, offset, grid, passing, cost)
+    if aim.is_cpu and kernels.available():
+        levels, best = kernels.best_trial(aim, scale, offset, grid.levels, passing, cost)
+    else:
+        levels, best = _carry(aim, scale, offset, grid, passing, cost)
     return levels, torch.cat([scale.gather(-1, best), offset.gather(-1, best)], -1)
-
-
-def _carry_in_kernel(
-    aim: Tensor, scale: Tensor, offset: Tensor, grid: Grid, passing: Tensor, cost: Tensor
-) -> tuple[Tensor, Tensor]:
-    given = (
-        x.contiguous() for x in (aim, scale, offset, passing, cost, aim.new_tensor(grid.levels))
-    )
-    levels, best = torch.empty(aim.shape), torch.empty(*aim.shape[:2], 1, dtype=torch.long)
-    kernels.call("best_trial", *aim.shape, scale.shape[-1], *given, len(grid.levels), levels, best)
-    return levels, best
 
 
 def _carry(

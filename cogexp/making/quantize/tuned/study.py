@@ -40,7 +40,7 @@ _ROW_TOKENS, _SIDE_BY_SIDE = 128, 128
 _PACK_TOKENS = 1024
 _ROWS_FILE, _ONE_TOKEN = "rows.json", "cogexp_one_token"
 
-VERSION = 2
+VERSION = 3
 _OWN_SHARE = 2 / 3  # at most: the rest is general text, which keeps the model sound elsewhere
 _BACKWARD_SHARE = 1 / 6  # of the tokens: a backward pass costs as much as tuning a level
 _HARMS_FILE = "harms.json"

@@ -2,9 +2,7 @@
 //
 // A block of 32 queries meets only the tiles of 32 keys that one of them sees. The query heads
 // that share a key head are further rows of the block. The backward pass computes the weights again.
-#include <numeric>
-
-#include "amx.h"
+#include "vectors.h"
 
 namespace {
 
@@ -20,43 +18,30 @@ struct Aligned {
 template <class T>
 using Buffer = std::vector<T, Aligned<T>>;
 
-// c [rows, 32] (+)= a [rows, pairs] times b [pairs, 32], with `rows` a multiple of 32 and `pairs` of 16.
-void multiply(long rows, long pairs, const Pair* a, long a_row, const Pair* b, long b_pair, float* c, long c_row, bool add) {
-#ifdef __AMX_BF16__
-    for (long top = 0; top < rows; top += 32, a += 32 * a_row, c += 32 * c_row) {
-        add ? Amx::read(c, c_row) : Amx::clear();
-        for (long k = 0; k < pairs; k += 16)
-            Amx::add(a + k, a + 16 * a_row + k, a_row, b + k * b_pair, b + k * b_pair + 16, b_pair);
-        Amx::write(c, c_row);
-    }
-#else
-    for (long top = 0; top < rows; top += 8, a += 8 * a_row, c += 8 * c_row) {
-        V sums[16];
-#pragma GCC unroll 16
-        for (int i = 0; i < 16; i++) sums[i] = add ? load(c + i / 2 * c_row + i % 2 * 16) : all(0);
-        for (long k = 0; k < pairs; k++) {
-            auto left = (__m512bh)_mm512_loadu_si512(b + k * b_pair);
-            auto right = (__m512bh)_mm512_loadu_si512(b + k * b_pair + 16);
-#pragma GCC unroll 8
-            for (int r = 0; r < 8; r++) {
-                auto value = (__m512bh)_mm512_set1_epi32(a[r * a_row + k]);
-                sums[2 * r] = _mm512_dpbf16_ps(sums[2 * r], value, left);
-                sums[2 * r + 1] = _mm512_dpbf16_ps(sums[2 * r + 1], value, right);
-            }
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < 16; i++) store(c + i / 2 * c_row + i % 2 * 16, sums[i]);
-    }
-#endif
+// To about 1e-7. NaN stays NaN, so that a training that diverges still says so.
+inline V exponential(V x) {
+    x = _mm512_min_ps(all(88.0f), _mm512_max_ps(all(-200.0f), x));
+    V twos = _mm512_roundscale_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT);
+    V r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
+    V series = all(1.0f / 720);
+    for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+    // Results too small to be normal are slow to make, and count for nothing.
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, all(-80.0f), _CMP_NLT_UQ), series, twos);
+}
+
+// c [rows, 32] (+)= a [rows, pairs] times b [pairs, 32], with `rows` a multiple of ROWS.
+// Inlined, it would run short of registers.
+[[gnu::noinline]] void product(long rows, long pairs, const Pair* a, long a_row, const Pair* b, long b_pair, float* c,
+                               long c_row, bool add) {
+    for (long r = 0; r < rows; r += ROWS)
+        multiply<2, 1>(ROWS, TILE, pairs, a + r * a_row, a_row, b, b_pair, c + r * c_row, c_row, add);
 }
 
 // [rows, width] becomes [rows / 2, width], each pair from two neighbouring rows.
 void pair_rows(const bf16* from, long rows, long width, Pair* to) {
     for (long r = 0; r < rows; r += 2)
-        for (long i = 0; i < width; i += 16) {
-            auto high = _mm512_slli_epi32(widened(from + (r + 1) * width + i), 16);
-            _mm512_storeu_si512(to + r / 2 * width + i, _mm512_or_si512(widened(from + r * width + i), high));
-        }
+        for (long i = 0; i < width; i += 16)
+            _mm512_storeu_si512(to + r / 2 * width + i, paired(from + r * width + i, width, 16, true));
 }
 
 template <class T>
@@ -150,8 +135,8 @@ struct Block {
     void against(const bf16* own, const Tiles& other, Buffer<float>& out) const {
         room(out, row.rows() * keys);
         for (long at = 0; at < keys / TILE; at++)
-            multiply(row.rows(), row.width / 2, (const Pair*)own, row.width / 2,
-                     &other.by_width[other.place(head, tiles[at])], TILE, &out[at * TILE], keys, false);
+            product(row.rows(), row.width / 2, (const Pair*)own, row.width / 2,
+                    &other.by_width[other.place(head, tiles[at])], TILE, &out[at * TILE], keys, false);
     }
 
     // The block's rows of `out` = shares [rows, keys] times the tiles
@@ -160,8 +145,8 @@ struct Block {
         for (long at = 0, count = tiles.size(), run; at < count; at += run) {
             for (run = 1; run < 4 && at + run < count && tiles[at + run] == tiles[at] + run;) run++;
             for (long i = 0; i < row.width; i += TILE)
-                multiply(row.rows(), run * TILE / 2, (const Pair*)(shares + at * TILE), keys / 2,
-                         &other.by_token[other.place(head, tiles[at]) + i], row.width, &mixed[i], row.width, at > 0);
+                product(row.rows(), run * TILE / 2, (const Pair*)(shares + at * TILE), keys / 2,
+                        &other.by_token[other.place(head, tiles[at]) + i], row.width, &mixed[i], row.width, at > 0);
         }
         for (long r = 0; r < real_rows(); r++)
             for (long i = 0; i < row.width; i += 16) store(out + offset(r) + i, load(&mixed[r * row.width + i]));
@@ -180,8 +165,8 @@ struct Block {
             }
         pair_rows(shares, row.rows(), keys, room(right, pairs * keys));
         for (long at = 0; at < keys / TILE; at++)
-            multiply(row.width, pairs, left.data(), pairs, &right[at * TILE], keys,
-                     totals + (head * row.tiles() + tiles[at]) * row.width * TILE, TILE, true);
+            product(row.width, pairs, left.data(), pairs, &right[at * TILE], keys,
+                    totals + (head * row.tiles() + tiles[at]) * row.width * TILE, TILE, true);
     }
 
     const bf16* rounded(const Buffer<float>& values, Buffer<bf16>& to) const {
@@ -202,7 +187,6 @@ void attend(long threads, long tokens, long heads, long group, long width, long 
     Tiles keys(row, k, threads), values(row, v, threads);
 #pragma omp parallel num_threads(threads)
     {
-        [[maybe_unused]] Amx amx;
         Block block{row};
         Buffer<bf16> shares;
 #pragma omp for schedule(dynamic)
@@ -221,7 +205,6 @@ void attend_back(long threads, long tokens, long heads, long group, long width, 
     Tiles keys(row, k, threads), values(row, v, threads);
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (long task = 0; task < heads * parts; task++) {
-        [[maybe_unused]] Amx amx;
         Block block{row};
         Buffer<bf16> outer, shares;
         Buffer<float> slopes;

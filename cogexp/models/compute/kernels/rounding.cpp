@@ -9,7 +9,7 @@ extern "C" void best_trial(long threads, long tiles, long rows, long block, long
     bool is_even = grid[count - 1] - grid[0] == count - 1;
 #pragma omp parallel for num_threads(threads)
     for (long at = 0; at < tiles * rows; at++) {
-        __mmask16 tried = first(trials);
+        __mmask16 tried = within(trials);
         V size = _mm512_mask_loadu_ps(all(1), tried, scale + at * trials), shift = load(offset + at * trials, tried);
         V errors[128], found[128], harm = all(0), inverse = 1.0f / size;
         const float* shares = passing + at / rows * block * block;

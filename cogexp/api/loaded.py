@@ -18,7 +18,8 @@ from cogexp.core.store import Store
 from cogexp.data.read.rows import BadRow
 from cogexp.data.records.calls import read_tool_list
 from cogexp.data.records.chats import read_turns
-from cogexp.runtime.asking import Chat, Said, asking, preload, reply_to, report_replies
+from cogexp.data.records.reading import ReadCounts
+from cogexp.runtime.asking import Chat, Said, preload, reply_to, report_replies
 from cogexp.runtime.llama.child import Child
 
 History = Iterable[Mapping[str, Any] | Sequence[str]]
@@ -86,6 +87,8 @@ class LoadedModel:
                 f"{len(missing):,} of {len(said):,} rows got no reply (first: row "
                 f"{missing[0][0]}: {missing[0][1]})."
             )
+        if cut := sum(not (x.ended or x.trouble) for x in said):
+            console.warn(f"{cut:,} replies were cut off. max_reply_tokens raises the limit.")
         return [None if x.trouble else _reply(x) for x in said]
 
     def _call(self, function: Callable[..., Any], asked: Any, take: Any, **more: Any) -> Any:
@@ -112,16 +115,17 @@ class LoadedModel:
             rows = list(rows)
             if not any(isinstance(row, Mapping | list) for row in rows):
                 return [
-                    {"messages": [_turn("user", x)]} if isinstance(x, str) else None for x in rows
+                    {"messages": [_turn("user", x)]} if isinstance(x, str) and x.strip() else None
+                    for x in rows
                 ]
         chats: list[Chat | None] = [None] * len(rows)
         with TemporaryDirectory(prefix="cogexp-") as folder:
             path = as_path(rows, Store(Path(folder), quiet=True), "rows")
             cfg = DataConfig(path, columns=self._columns, skip_bad_rows=True)
-            for item in Rows(cfg, own_columns=False).items() if chats else ():
-                if not (line := item.source.rpartition("line ")[2]).isdecimal():
+            for number, chat, _ in Rows(cfg, False).questions(ReadCounts()) if chats else ():
+                if number > len(chats):
                     raise DataError("These rows hold other rows. Pass the inner ones.")
-                chats[int(line) - 1] = asking(item.record)
+                chats[number - 1] = chat
         return chats
 
 

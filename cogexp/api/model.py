@@ -1,6 +1,6 @@
 """What a `MODEL` argument names: a GGUF file, or the pick of a run or a sweep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from cogexp.core.files import read_json
 from cogexp.core.results import COMPARISON_FILE, RESULT_FILE, read_result
 from cogexp.core.runs import UNFINISHED, Run, agreed, load_run, load_runs
 from cogexp.data.records.columns import ASKED
+from cogexp.runtime.asking import Replying
 from cogexp.runtime.llama.header import check_metadata, read_header, shard_paths
 
 _COLUMNS = "data.columns."
@@ -56,6 +57,16 @@ class Shipped:
             "Pass data.tools=FILE, or in a chat --tools FILE."
         )
 
+    def as_trained(self, cfg: DataConfig) -> DataConfig:
+        """With the columns and tools of its training, where `cfg` names none."""
+        return replace(cfg, columns=cfg.columns or self.columns, tools=cfg.tools or self.tools())
+
+    @property
+    def reply_tokens(self) -> int:
+        """Room for the longest answer that it was scored on: a token has a byte or more."""
+        answers = (line.expected or "" for line in (self.run.examples if self.run else ()))
+        return max([Replying.max_tokens, *(len(answer.encode()) for answer in answers)])
+
     def grammar(self) -> str:
         path = self.path.with_suffix(".gbnf")
         if not path.is_file():
@@ -70,9 +81,14 @@ def find_model(name: str | Path) -> Shipped:
         console.say(f"Using the pick, {path}.")
     path = shard_paths(path)[0]
     check_metadata(path)
-    folder = path.resolve().parent
+    return Shipped(path, load_run(folder) if (folder := run_of(path)) else None)
+
+
+def run_of(file: Path) -> Path | None:
+    """The run folder that a GGUF file lies in."""
+    folder = file.resolve().parent
     is_a_runs = folder.name == "gguf" and (folder.parent / RESULT_FILE).is_file()
-    return Shipped(path, load_run(folder.parent) if is_a_runs else None)
+    return folder.parent if is_a_runs else None
 
 
 def pick_in(folder: Path) -> Path:

@@ -53,7 +53,7 @@ class RuntimeOptions(Options):
 @dataclass
 class ReplyOptions(RuntimeOptions):
     grammar: bool = False
-    max_reply_tokens: int = number(512, at_least=1)
+    max_reply_tokens: int | None = number(None, at_least=1)
     temperature: float = number(0.0, at_least=0)
 
     def replying(self, model: "Shipped") -> "Replying":
@@ -61,7 +61,7 @@ class ReplyOptions(RuntimeOptions):
         from cogexp.runtime.llama.jobs import Sampling
 
         return Replying(
-            self.max_reply_tokens,
+            self.max_reply_tokens or model.reply_tokens,
             model.grammar() if self.grammar else None,
             self.threads,
             self.gpu_layers,

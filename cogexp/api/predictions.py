@@ -41,12 +41,9 @@ def predict_rows(
     if out and out.resolve() == Path(path).expanduser().resolve():
         raise ConfigError(f"{out} is the file that is read. Write to another.")
     model = find_model(name)
-    as_trained = replace(
-        cfg, columns=cfg.columns or model.columns, tools=cfg.tools or model.tools()
-    )
     with TemporaryDirectory(prefix="cogexp-") as folder:
         prediction = Prediction(model.path, options.replying(model), Path(folder, "rows"), out)
-        prediction.read(Rows(as_trained, own_columns=bool(cfg.columns)))
+        prediction.read(Rows(model.as_trained(cfg), own_columns=bool(cfg.columns)))
         if out:
             prediction.write(out)
         else:
@@ -64,11 +61,17 @@ class Rows:
     cfg: DataConfig
     own_columns: bool = True  # False where `cfg.columns` are those of the training data
 
-    def items(self, counts: ReadCounts | None = None) -> Iterator[Item]:
+    def questions(self, counts: ReadCounts) -> Iterator[tuple[int, Chat | None, Item]]:
+        """Each row's number, from 1, and its chat, unless it has nothing to ask."""
         request = whole_request(self.cfg.path, self.cfg)
         request = replace(request, needs_answer=False, may_have_other_columns=not self.own_columns)
-        sources = find_sources(self.cfg.path, request)
-        return read_items(self.cfg.path, sources, request, counts or ReadCounts())
+        for item in read_items(
+            self.cfg.path, find_sources(self.cfg.path, request), request, counts
+        ):
+            chat = asking(item.record)
+            last = chat["messages"][-1]
+            is_asked = last["role"] != "user" or last["content"].strip()
+            yield counts.rows + counts.bad.count, chat if is_asked else None, item
 
 
 class Prediction:
@@ -84,17 +87,16 @@ class Prediction:
         """All of them, so that a bad row stops it before any reply."""
         counts, empty = ReadCounts(), Tally()
         with self._copy.open("w", encoding="utf-8") as copy:
-            for item in console.progress("Reading", None, " rows", iterable=rows.items(counts)):
-                number, chat = counts.rows + counts.bad.count, asking(item.record)
-                last = chat["messages"][-1]
-                if is_asked := last["role"] != "user" or bool(last["content"].strip()):
+            read = console.progress("Reading", None, " rows", iterable=rows.questions(counts))
+            for number, chat, item in read:
+                if chat:
                     self._asked += 1
                     # Of integers, so the same in every process.
                     self._digest = hash((self._digest, number, item.digest()))
                 else:
                     empty.add(item.source)
                 cells = self._cells(item, counts.rows)
-                print(json.dumps([number, chat if is_asked else None, cells]), file=copy)
+                print(json.dumps([number, chat, cells]), file=copy)
         self.count = counts.rows + counts.bad.count
         name, shapes = Path(rows.cfg.path).name, "; ".join(counts.shapes)
         console.say(f"{name}: {counted(self.count, 'row')}. Shape: {shapes}.")

@@ -26,6 +26,7 @@ from cogexp.core.store import Store
 from cogexp.launch.data_options import data_config
 
 if TYPE_CHECKING:
+    from cogexp.api.model import Shipped
     from cogexp.doctor.findings import Diagnosis
     from cogexp.evaluate.side_by_side import Settings
 
@@ -56,7 +57,7 @@ def preview(data: Any, *overrides: str) -> list[dict[str, Any]]:
 
 def score(*files: Any, data: Any = None, **options: Any) -> list[QuantResult]:
     """`cogexp evaluate`. A file that could not be scored has an `error`."""
-    from cogexp.api.model import find_model
+    from cogexp.api.model import find_model, run_of
     from cogexp.evaluate.side_by_side import score_files
 
     words = [os.fspath(file) for file in files]
@@ -66,17 +67,21 @@ def score(*files: Any, data: Any = None, **options: Any) -> list[QuantResult]:
         raise ConfigError("Name a GGUF file to score.")
     with _on_disk(data) as path:
         chosen = ScoreOptions.of({**options, "data": path or None})
-        paths = [find_model(path).path if path.is_dir() else path for path in paths]
+        runs = {path: find_model(path) for path in paths if path.is_dir() or run_of(path)}
+        paths = [runs[path].path if path in runs else path for path in paths]
         if _is_among(chosen.replies, chosen.data, chosen.tools, chosen.text, *paths):
             raise ConfigError(f"--replies {chosen.replies} is also read. Write to another file.")
-        outcomes = score_files(paths, chosen.reference, _scoring(chosen, overrides))
+        settings = _scoring(chosen, overrides, list(runs.values()))
+        outcomes = score_files(paths, chosen.reference, settings)
     if chosen.replies:
         lines = [{"path": item.result.path, **asdict(x)} for item in outcomes for x in item.lines]
         write_text(chosen.replies, "".join(map(json_line, lines)))
     return [outcome.result for outcome in outcomes]
 
 
-def _scoring(options: ScoreOptions, overrides: Sequence[str]) -> "Settings":
+def _scoring(
+    options: ScoreOptions, overrides: Sequence[str], runs: Sequence["Shipped"]
+) -> "Settings":
     from cogexp.evaluate.side_by_side import Settings, read_cases
     from cogexp.evaluate.text import check_text
     from cogexp.evaluate.tool_calls.suites import load_suite
@@ -96,7 +101,14 @@ def _scoring(options: ScoreOptions, overrides: Sequence[str]) -> "Settings":
         context=options.context,
     )
     if options.data:
-        task, cases = read_cases(data_config(options.data, overrides), options.cases)
+        cfg = data_config(options.data, overrides)
+        trained, *others = [run.as_trained(cfg) for run in runs] or [cfg]
+        if any(other != trained for other in others):
+            raise ConfigError(
+                "These runs were trained on other columns or tools than each other. Score them "
+                "one at a time, or name +data.columns.instruction=COLUMN and data.tools=FILE."
+            )
+        task, cases = read_cases(trained, options.cases, own_columns=bool(cfg.columns))
         console.say(task.announcement(scoring).replace("gguf_eval.scorers", "--scorers"))
         return replace(settings, task=task, cases=cases)
     if not options.tools:

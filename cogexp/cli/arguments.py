@@ -30,6 +30,11 @@ def add_runtime(parser: argparse._ActionsContainer) -> None:
 def add_replying(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--grammar", action="store_true", help="hold replies to the grammar beside the file")
-    add("--max-reply-tokens", type=int, metavar="N", help="default: 512")
+    add(
+        "--max-reply-tokens",
+        type=int,
+        metavar="N",
+        help="default: 512, or more if its run had long answers",
+    )
     add("--temperature", type=float, metavar="T", help="default: 0")
     add_runtime(parser)

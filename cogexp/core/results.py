@@ -179,6 +179,7 @@ class TaskResult:
     lower_is_better: list[str] = field(default_factory=list)  # among a user's own metrics
     commonest: str | None = None  # of the scored rows' answers
     baseline: dict[str, Score] = field(default_factory=dict)  # of always giving that one
+    test_baseline: dict[str, Score] = field(default_factory=dict)  # the same, of the test rows
     columns: dict[str, str] = field(default_factory=dict)  # role -> column, of what was asked
 
 

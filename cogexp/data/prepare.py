@@ -154,13 +154,16 @@ def _divide(given: Rows, cfg: DataConfig, store: Store, needs: Needs) -> _Parts:
     if needs.validation and HELD_OUT in rows and TEST not in rows:
         rows[TEST] = rows.pop(HELD_OUT)
     parts.given = tuple(rows)
-    for name in [x for x in (HELD_OUT, TEST)[: 1 + needs.validation] if x not in rows]:
+    # A search's test rows are those that any other run holds out, so an earlier run's model, as its
+    # start or its teacher, has not seen them.
+    for name in [
+        x for x in ((TEST, HELD_OUT) if needs.validation else (HELD_OUT,)) if x not in rows
+    ]:
         rest, fraction = rows[TRAINING], cfg.eval_fraction
-        is_few = needs.validation and 0 < fraction * len(rest) < _ROWS_TO_CHOOSE_BY
-        if is_few:
-            fraction = max(fraction, min(_ROWS_TO_CHOOSE_BY / len(rest), _MOST_SPARED))
+        chooses = needs.validation and name == HELD_OUT
         # Few rows repeat few phrasings, which even a model that knows no language can learn.
-        by_wording = is_few and name == HELD_OUT
+        if by_wording := chooses and 0 < fraction * len(rest) < _ROWS_TO_CHOOSE_BY:
+            fraction = max(fraction, min(_ROWS_TO_CHOOSE_BY / len(rest), _MOST_SPARED))
         if (chosen := _held_out(rest, fraction, cfg.split_seed, needs, by_wording)).any():
             rows |= {TRAINING: rest.where(~chosen), name: rest.where(chosen)}
             parts.held_back += int(chosen.sum())

@@ -27,7 +27,7 @@ def choose_held_out(
         order = order[sizes[group_of[order]] <= max(wanted, len(records) // 2)]
         chosen = np.isin(group_of, group_of[order[:wanted]])
         if chosen.any() and not chosen.all():
-            return _covering(chosen, records.answers, group_of, order)
+            return _covering(chosen, records, group_of, order)
     return np.zeros(len(records), bool)
 
 
@@ -49,13 +49,14 @@ def _wordings(records: Records) -> NDArray[np.uint64]:
 
 def _covering(
     chosen: NDArray[np.bool_],
-    answers: NDArray[np.uint64],
+    records: Records,
     group_of: NDArray[np.intp],
     order: NDArray[np.intp],
 ) -> NDArray[np.bool_]:
     """Every label stays in training. Those that the draw missed get a held-out row each, unless
     that takes the labels further from their true shares, and so skews every score."""
-    if not are_labels(answers.tolist()):
+    answers = records.answers
+    if not are_labels(answers.tolist(), records.counts.labelled):
         return chosen
     labels, firsts = np.unique(answers[order], return_index=True)
     _, kinds, counts = np.unique(answers, return_inverse=True, return_counts=True)

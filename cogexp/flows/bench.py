@@ -53,7 +53,7 @@ class Bench:
     def describe(self, result: RunResult) -> None:
         """Note what the run starts from, and what it is scored on."""
         inputs, data = self.inputs, self.inputs.data
-        result.origin = origin_of(inputs.blueprint, self.cfg.data, data.train.answers is not None)
+        result.origin = origin_of(inputs.blueprint, data.train.answers is not None)
         result.eval_data, result.test_data = self.examiner.key, self.examiner.test_key
         if self.cfg.gguf_eval.enabled:
             result.task = self.examiner.summary

@@ -12,7 +12,7 @@ from cogexp.core.config.rules import check_choice
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError, DataError, ScorerError
 from cogexp.core.metrics import GRAMMAR, PER_TOKEN, PREFERENCE
-from cogexp.core.results import ExampleResult, Quality, QuantResult, TaskResult
+from cogexp.core.results import ExampleResult, Quality, QuantResult, Score, TaskResult
 from cogexp.core.store import Store
 from cogexp.data.examples import Data, Split
 from cogexp.data.prepare import prepare_file
@@ -143,6 +143,8 @@ class Examiner:
             outcome = self._take(name, file, reference, label)
             setattr(result, name, outcome.result.quality())
             lines += outcome.lines
+            if name == "test" and not self.summary.test_baseline:
+                self.summary.test_baseline = self._baseline(outcome)[1]
         return lines
 
     def score_replies(self, file: GgufFile, label: str) -> Quality:
@@ -171,9 +173,13 @@ class Examiner:
         summary = self.summary
         summary.metric = summary.metric or next(iter(outcome.result.scores), None)
         summary.lower_is_better = [x for scorer in self.scorers for x in scorer.lower_is_better]
-        summary.commonest = constant_answer(outcome.answered, self.task)
-        if summary.commonest is not None and not summary.baseline:
-            summary.baseline = baseline(outcome.answered, self.scorers, summary.commonest)
+        if not summary.baseline:
+            summary.commonest, summary.baseline = self._baseline(outcome)
+
+    def _baseline(self, outcome: Outcome) -> tuple[str | None, dict[str, Score]]:
+        """The commonest answer of these rows, and the scores of always giving it."""
+        answer = constant_answer(outcome.answered, self.task)
+        return answer, {} if answer is None else baseline(outcome.answered, self.scorers, answer)
 
 
 def _sampled(

@@ -14,6 +14,7 @@ from cogexp.making.candidate import Candidate
 from cogexp.making.export.stage import write_modelfile
 from cogexp.report.dashboard import log_run
 from cogexp.report.summary import write_run_report
+from cogexp.runtime.asking import Replying
 
 MODEL, FULL_MODEL, FILES = "model", "full_model", "gguf"
 
@@ -42,7 +43,10 @@ class RunFolder:
         target = self.path / FILES / (prefix + file.path.name)
         for path in (file.path, *file.companions):
             share(path, target.with_name(prefix + path.name))
-        write_modelfile(target, candidate.data.tokenizer, target.with_suffix(".Modelfile"))
+        data = candidate.data
+        longest = max(part.max_tokens for part in (data.train, data.eval, data.test) if part)
+        context = longest + Replying.max_tokens
+        write_modelfile(target, data.tokenizer, target.with_suffix(".Modelfile"), context)
         if grammar:
             write_text(target.with_suffix(".gbnf"), grammar)
         quant.path = target.relative_to(self.path).as_posix()

@@ -113,7 +113,8 @@ def _run(
         try:
             bench = Bench(read_inputs(cfg, store))
             bench.describe(result)
-            result.out_of_time = bench.cfg.shrink != cfg.shrink
+            is_cut = bench.cfg.trainer.max_steps != cfg.trainer.max_steps
+            result.out_of_time = is_cut or bench.cfg.shrink != cfg.shrink
             if cfg.shrink.search:
                 run_search(bench, run, started)
             else:

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from cogexp.core.config import targets
-from cogexp.core.config.data import DataConfig
 from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ModelError, first_line
 from cogexp.core.results import RESULT_FILE, Origin, read_result
@@ -144,7 +143,7 @@ def plan_model(
     return Blueprint(cfg, source, load_tokenizer(folder), seed)
 
 
-def origin_of(blueprint: Blueprint, cfg: DataConfig, is_chat: bool) -> Origin:
+def origin_of(blueprint: Blueprint, is_chat: bool) -> Origin:
     origin, name = Origin(), blueprint.cfg.name
     if name and blueprint.cfg.is_pretrained:
         source = locate(name, blueprint.cfg.revision, weights=False)

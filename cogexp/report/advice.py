@@ -67,6 +67,13 @@ def why_none(ranking: Ranking) -> str:
             f"No file fits pick.max_mb={show(ranking.cfg.max_mb)}. "
             f"The smallest is {smallest.name}, at {console.size(smallest.scores.bytes)}."
         )
+    if ranking.failed_test:
+        file, test = ranking.failed_test
+        return (
+            f"{file.name} has a {metric.title} of {metric.show(ranking.value(file))} on the "
+            f"validation rows, but {metric.show(test.score)} on the test rows, where a constant "
+            "answer would do. Check that both files are of one task, and train on rows like those."
+        )
     files = "file within the budget" if ranking.cfg.max_mb else "file"
     if unskilled := [row for row in ranking.scored if row.verdict == NO_SKILL]:
         best_file = min(unskilled, key=ranking.merit)

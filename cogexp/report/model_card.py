@@ -92,11 +92,9 @@ def _pick(result: RunResult) -> list[str]:
     if result.pick is None or quant is None:
         return []
     metric = describe(result.pick.metric, result.quants)
-    is_test = result.pick.split == "test"
-    rows = " on test rows." if is_test else ". That is a validation figure: those rows chose it."
     return [
         f"**Pick: `{Path(quant.path).name}`**, {console.size(quant.bytes)}, with a "
-        f"{_plain(metric.title)} of {metric.estimate(quant)}{rows}",
+        f"{_plain(metric.title)} of {metric.estimate(quant)} {result.pick.rows}.",
         *["It was shrunk for this one task, and is good for nothing else."] * bool(quant.shape),
     ]
 
@@ -142,9 +140,7 @@ def _training(run: Run) -> list[str]:
 
 def _usage(repo_id: str | None, files: Sequence[str], run: Run | None) -> list[str]:
     parts = []
-    # Files are listed from the reference down, so without a pick it is the one after that.
-    names = [Path(quant.path).name for quant in run.result.quants[:2]] if run else []
-    names += [Path(run.result.pick.path).name] if run and run.result.pick else []
+    names = [Path(run.result.pick.path).name] if run and run.result.pick else []
     if names := [name for name in names if name in files]:
         file = f"--hf-repo {repo_id} --hf-file {names[-1]}" if repo_id else f"-m gguf/{names[-1]}"
         parts.append(f"```sh\nllama-server {file} --jinja --temp 0\n```")

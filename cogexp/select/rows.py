@@ -114,7 +114,7 @@ def _on_test_rows(run: Run) -> Run:
         quants=quants,
         eval_data=run.result.test_data,
         untrained=Quality(),
-        task=replace(run.result.task, baseline={}),
+        task=replace(run.result.task, baseline=run.result.task.test_baseline),
         teacher=None,
         full=None,
     )

@@ -48,6 +48,7 @@ class Ranking:
     fallback: str | None = None  # why the task's own metric is not used
     gain_shown: bool | None = None  # over the untrained model
     test: Confirmation | None = None
+    failed_test: tuple[Row, Confirmation] | None = None  # chosen, but of no use on the test rows
     gave_way: tuple[Row, Confirmation] | None = None  # the file that the test rows contradicted
     scored: list[Row] = field(default_factory=list)
 
@@ -85,7 +86,7 @@ class Ranking:
     def holds(self, row: Row) -> bool:
         return row.verdict in (PICK, SAFEST, WITHIN)
 
-    def constant(self, row: Row) -> float | None:
+    def constant(self, row: Row, on_test: bool = False) -> float | None:
         """What a file must beat to do the task at all: the best answer that ignores the prompt."""
         metric, result = self.metric, row.run.result
         is_trained = result.train is None or result.train.steps or self.cfg.against == "full"
@@ -93,11 +94,11 @@ class Ranking:
         is_loose = metric.key == "chrf" and self.cfg.against != "full"
         if metric.metric.per_token or is_loose or not is_trained:
             return None
-        baseline = result.task.baseline.get(metric.key)
+        baseline = (result.task.test_baseline if on_test else result.task.baseline).get(metric.key)
         if not (metric.is_share and metric.sign < 0):
             return baseline.value if baseline else None
         bar = max(baseline.value if baseline else 0, _NEXT_TO_NOTHING)
-        return bar if bar < 1 else None  # any constant is valid JSON, say
+        return bar if bar < 1 else _NEXT_TO_NOTHING  # any constant is valid JSON, say
 
     def is_near(self, row: Row) -> bool:
         return row.gap is not None and row.gap <= 2 * self.tolerance
@@ -236,6 +237,10 @@ def _decide(ranking: Ranking) -> None:
                 [],
             )
             pick, ranking.decided, ranking.test = safest, False, _confirm(ranking, safest)
+    bar = ranking.constant(pick, on_test=True)
+    if ranking.test and bar is not None and not metric.beats(ranking.test.score, bar):
+        pick.verdict, ranking.failed_test, ranking.test = NO_SKILL, (pick, ranking.test), None
+        return
     ranking.pick, pick.verdict = pick, PICK if ranking.decided else SAFEST
     ranking.untrained = _start_of(pick, metric)
     ranking.gain_shown = _gain_is_shown(ranking, pick, ids)

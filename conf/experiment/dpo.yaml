@@ -2,5 +2,3 @@
 # Learn from preferences. Set data.path to rows with a chosen and a rejected answer.
 defaults:
   - override /objective: dpo
-optimizer:
-  lr: 1.0e-5

@@ -17,7 +17,7 @@ from cogexp.api.model import find_model
 from cogexp.cli import main
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.files import write_csv
-from cogexp.core.results import Pick, read_result, write_result
+from cogexp.core.results import ExampleResult, Pick, read_result, write_examples, write_result
 from tests.evaluate.conftest import pupil  # noqa: F401 (a fixture)
 from tests.evaluate.pupil import CHATS, TOOLS, write_lines
 from tests.launch.conftest import launch  # noqa: F401 (a fixture)
@@ -70,6 +70,16 @@ def test_a_real_run_keeps_the_column_that_it_guessed_and_its_tools(launch, capsy
     tools.unlink()  # they are in the template now
     cogexp.predict(file, [{"question": "who asks", "note": "the farm"}], max_reply_tokens=1)
     assert 'instruction from "note"; not used: question' in capsys.readouterr().err
+    cogexp.score(
+        file, data=[row | {"question": "who asks"} for row in rows[:6]], max_reply_tokens=1
+    )
+    assert 'instruction from "note", output from "y"' in capsys.readouterr().err
+
+
+def test_replies_get_room_for_answers_as_long_as_the_runs(run):
+    assert find_model(run).reply_tokens == 512
+    write_examples(run, [ExampleResult("F16", "0", expected="é" * 400)])
+    assert find_model(run).reply_tokens == 800
 
 
 def test_a_run_of_0_2_0_has_the_columns_that_its_config_names(run):

@@ -384,3 +384,17 @@ def test_a_search_on_few_rows_chooses_by_phrasings_that_it_never_trained_on(save
         for part in (data.train, data.eval)
     )
     assert len(asked) == 8 and trained == set(verbs) - asked
+
+
+@pytest.mark.parametrize("count", [120, 3000])
+def test_a_searchs_test_rows_are_those_that_another_run_holds_out(count, save, tokenizer, store):
+    cfg = DataConfig(save("a.jsonl", [chat(f"Row {n}?", f"Answer {n}.") for n in range(count)]))
+    searched = prepare(cfg, tokenizer, store, needs=Needs(validation=True))
+    assert list(searched.test.records) == list(prepare(cfg, tokenizer, store).eval.records)
+
+
+def test_a_split_column_gives_the_three_parts(save, run):
+    parts = ["train"] * 6 + ["dev"] * 2 + ["test"] * 3
+    rows = [{"question": f"q{n}", "answer": f"a{n}", "split": x} for n, x in enumerate(parts)]
+    data = run(save("a.jsonl", rows))
+    assert [len(part.records) for part in (data.train, data.eval, data.test)] == [6, 2, 3]

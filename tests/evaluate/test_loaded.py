@@ -76,13 +76,12 @@ def test_confidence_is_that_of_llama_servers_logprobs(pupil, model, llama_tool, 
             assert ours == pytest.approx([logprob] * 2, rel=0.01)
 
 
-def test_each_row_gets_its_own_reply_or_none(pupil, model, capsys):
+def test_each_row_gets_its_own_reply_or_none(model, capsys):
     replies = model.predict(["state", "", "go " * 5000, None, "attack"])
-    empty, _ = greedy(pupil, [says("game", "system"), says("", "user")])
-    assert replies == [ANSWERS["state"], empty, None, None, ANSWERS["attack"]]
-    assert "2 of 5 rows got no reply (first: row 3: the prompt has" in capsys.readouterr().err
+    assert replies == [ANSWERS["state"], None, None, None, ANSWERS["attack"]]
+    assert "3 of 5 rows got no reply (first: row 2: it holds no" in capsys.readouterr().err
     table = pd.DataFrame({"question": ["attack", "", "state"]})
-    assert model.predict(table) == [ANSWERS["attack"], empty, ANSWERS["state"]]
+    assert model.predict(table) == [ANSWERS["attack"], None, ANSWERS["state"]]
     assert model.predict(ORDERS) == list(ANSWERS.values())
     assert model.predict([]) == []
 

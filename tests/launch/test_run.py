@@ -190,6 +190,15 @@ def test_small_data_gets_enough_steps_and_a_warning_is_kept(launch):
     assert one["train"]["steps"] == 2 and "trainer.epochs=15" in one["warnings"][0]
 
 
+def test_ollama_is_given_room_for_the_longest_row(launch):
+    with (launch.root / "faq.jsonl").open("a") as file:
+        print(json.dumps({"instruction": "é " * 1500, "output": "It is 1."}), file=file)
+    long = "+model.config.max_position_embeddings=8192", "data.eval_fraction=0"
+    run = launch(*long, "trainer.max_steps=0", "gguf_eval.quant=[]")
+    asked = (run.folder / "gguf/F16.Modelfile").read_text().partition("num_ctx ")[2]
+    assert int(asked.split()[0]) > 4500
+
+
 def test_a_key_that_nothing_reads_is_refused(launch):
     assert "objective.beta has no effect" in launch("objective.beta=0.5", code=2).output
 

@@ -108,8 +108,8 @@ def test_a_budget_says_what_it_cuts_and_no_more(launcher):
     assert "each smaller model gets 0% of its training" in warning and "full model" not in warning
     assert named["train"]["steps"] == 40
     cut = launcher(*SEARCH, *keys, "trainer.max_steps=null", code=1).result
-    # 77 rows make 10 steps an epoch.
-    assert "the full model gets 1 of 100 steps" in cut["warnings"][0] and cut["train"]["steps"] == 1
+    # The rows make 11 steps an epoch.
+    assert "the full model gets 1 of 110 steps" in cut["warnings"][0] and cut["train"]["steps"] == 1
 
 
 def test_a_search_whose_full_model_cannot_do_the_task_has_no_pick(launcher):

@@ -260,13 +260,27 @@ def test_a_pick_that_the_test_rows_contradict_gives_way_to_the_safe_file(tmp_pat
 
 
 @pytest.mark.parametrize("against", ["best", "full"])
-@pytest.mark.parametrize(("wrong", "constant"), [(128, None), (120, None), (70, 70), (80, 70)])
+@pytest.mark.parametrize(
+    ("wrong", "constant"), [(128, None), (120, None), (70, 70), (80, 70), (128, [])]
+)
 def test_a_file_that_cannot_do_the_task_is_no_pick(tmp_path, against, wrong, constant):
     levels = dict.fromkeys(["F16", "Q4_0"], calls(wrong))
-    write_run(tmp_path, levels, test=levels, constant=constant and calls(constant))
+    write_run(tmp_path, levels, test=levels, constant=None if constant is None else calls(constant))
     pick = picked(tmp_path, against=against)
     assert (pick["status"], pick["file"], pick["test"]) == ("none", None, None)
     assert f"has a tool accuracy of {1 - wrong / 128:.1%}" in pick["reason"]
+
+
+@pytest.mark.parametrize("against", ["best", "full"])
+def test_there_is_no_pick_where_every_file_fails_the_test_rows_alike(tmp_path, against):
+    levels = ["F16", "Q4_0"]
+    write_run(tmp_path, dict.fromkeys(levels, calls(0)), test=dict.fromkeys(levels, calls(80)))
+    assert picked(tmp_path, against=against)["test"]["outcome"] == "confirmed"
+    result = read_result(tmp_path)
+    result.task.test_baseline = {"tool_accuracy": Score(0.4, 0.3, 0.5, 128)}
+    write_result(tmp_path, result)
+    pick = picked(tmp_path, against=against)
+    assert (pick["file"], pick["test"]) == (None, None) and "37.5% on the test" in pick["reason"]
 
 
 def test_a_small_file_within_the_tolerance_must_still_beat_the_constant(tmp_path):

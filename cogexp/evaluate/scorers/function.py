@@ -103,9 +103,7 @@ class Function(Scorer):
         """A name that no built-in metric has, and no other function's."""
         if name not in self._metrics:
             free = name
-            while (
-                free in self._taken or free.removeprefix(GENERAL).removesuffix(GRAMMAR) in METRICS
-            ):
+            while free in self._taken or _is_built_in(free):
                 free = f"own_{free}"
             if free != name:
                 console.say(f"Another metric is called {name}, so that of {self.name} is {free}.")

@@ -212,7 +212,10 @@ def _crash(status: int, log: str, doing: str) -> Crash:
     if name == "SIGKILL":
         reason = "the system ended it, most likely for lack of memory"
     elif name == "SIGILL":
-        reason = "it was compiled for another processor, so install llama-cpp-python anew here"
+        reason = (
+            "it was compiled for another processor. Run `PORTABLE=1 scripts/setup` once, on any "
+            "machine that shares this environment (docs/clusters.md has the pip command)"
+        )
     elif name is None and not reason and log.strip():
         reason = log.strip().splitlines()[-1]
     how = name or f"exit status {status}"

@@ -79,6 +79,11 @@ def test_a_mistake_gets_one_line(argument, message):
     assert "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize("choice", ["objective=dpo", "+experiment=dpo"])
+def test_dpo_gets_a_rate_that_keeps_the_replies(choice):
+    assert load(choice).optimizer.lr == 1e-5
+
+
 def test_a_scored_text_is_never_calibrated_on():
     with pytest.raises(ConfigError, match="another text"):
         load("gguf_eval.text=a.txt", "gguf_eval.calibration=./a.txt")

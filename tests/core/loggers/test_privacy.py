@@ -228,7 +228,7 @@ def test_after_a_search_each_shape_has_its_figures_and_the_card_has_the_picks(tm
     summary = with_pick(tmp_path, {"shrink.search": True})
     assert [summary[f"{x}_Q4_0/tool_accuracy"] for x in ("4x256x512", "2x256x256")] == [0.75, 0.5]
     card = model_card("me/m", ["Q8_0.gguf"], load_run(tmp_path))
-    assert "tool accuracy of 70.0% (60-80) on test rows." in card
+    assert "tool accuracy of 70.0% (60-80) on the test rows." in card
     assert "4x256x512" in card and "2x256x256" not in card
 
 

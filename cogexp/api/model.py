@@ -28,7 +28,12 @@ class Shipped:
 
     @property
     def columns(self) -> dict[str, str]:
-        """Those that were asked in training. Runs of 0.2.0 have only the ones that were named."""
+        """Those that were asked in training."""
+        return {role: column for role, column in self._all_columns.items() if role in ASKED}
+
+    @property
+    def _all_columns(self) -> dict[str, str]:
+        """Runs of 0.2.0 have only the ones that were named."""
         if self.run is None:
             return {}
         named = {
@@ -36,8 +41,7 @@ class Shipped:
             for key, column in self.run.config.items()
             if key.startswith(_COLUMNS)
         }
-        by_role = self.run.result.task.columns or DataConfig(columns=named).columns
-        return {role: column for role, column in by_role.items() if role in ASKED}
+        return self.run.result.task.columns or DataConfig(columns=named).columns
 
     def tools(self) -> str | None:
         """The file of `data.tools`, unless the template has them. It always has `data.system`."""
@@ -57,9 +61,10 @@ class Shipped:
             "Pass data.tools=FILE, or in a chat --tools FILE."
         )
 
-    def as_trained(self, cfg: DataConfig) -> DataConfig:
+    def as_trained(self, cfg: DataConfig, with_answers: bool = False) -> DataConfig:
         """With the columns and tools of its training, where `cfg` names none."""
-        return replace(cfg, columns=cfg.columns or self.columns, tools=cfg.tools or self.tools())
+        columns = self._all_columns if with_answers else self.columns
+        return replace(cfg, columns=cfg.columns or columns, tools=cfg.tools or self.tools())
 
     @property
     def reply_tokens(self) -> int:

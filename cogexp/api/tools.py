@@ -102,7 +102,7 @@ def _scoring(
     )
     if options.data:
         cfg = data_config(options.data, overrides)
-        trained, *others = [run.as_trained(cfg) for run in runs] or [cfg]
+        trained, *others = [run.as_trained(cfg, with_answers=True) for run in runs] or [cfg]
         if any(other != trained for other in others):
             raise ConfigError(
                 "These runs were trained on other columns or tools than each other. Score them "

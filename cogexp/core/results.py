@@ -180,7 +180,7 @@ class TaskResult:
     commonest: str | None = None  # of the scored rows' answers
     baseline: dict[str, Score] = field(default_factory=dict)  # of always giving that one
     test_baseline: dict[str, Score] = field(default_factory=dict)  # the same, of the test rows
-    columns: dict[str, str] = field(default_factory=dict)  # role -> column, of what was asked
+    columns: dict[str, str] = field(default_factory=dict)  # role -> column, as they were read
 
 
 @dataclass

@@ -70,7 +70,7 @@ class Data:
     eval: Split  # may be empty
     test: Split | None
     tokenizer: Any = None  # with the template that training uses
-    columns: dict[str, str] = field(default_factory=dict)  # role -> column, of what is asked
+    columns: dict[str, str] = field(default_factory=dict)  # role -> column, as they were read
     held_back: int = 0  # rows of data.path that were held out, and so are not trained on
 
 

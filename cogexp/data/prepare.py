@@ -84,7 +84,9 @@ def prepare(
         train = replace(train, labelled=True)
     elif needs.answer and (own := _own(parts.rows, needs)) and not is_text:
         train = replace(train, own=(own[0].mapped(), own[0].answers))
-    held_out, columns = splits.get(HELD_OUT) or no_split(), rows[TRAINING].counts.asked
+    held_out, counts = splits.get(HELD_OUT) or no_split(), rows[TRAINING].counts
+    answers = (counts.guessed | cfg.columns).get("output")
+    columns = counts.asked | ({"output": answers} if answers else {})
     return Data(train, held_out, splits.get(TEST), tokenizer, columns, parts.held_back)
 
 

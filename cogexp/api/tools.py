@@ -185,6 +185,12 @@ def compare_runs(folders: Sequence[Path], options: CompareOptions) -> tuple[dict
         return as_json(comparison), write_comparison(comparison, out, logger)
 
 
+def dashboard(folder: Path) -> None:
+    from cogexp.core.loggers.leet import open_viewer
+
+    open_viewer(folder)
+
+
 def _built(kind: type[T], options: dict[str, Any], usual: dict[str, Any] | None = None) -> T:
     """A dataclass, from the options that are set and have the names of its fields."""
     names = [item.name for item in fields(kind)]  # type: ignore[arg-type]

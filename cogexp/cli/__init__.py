@@ -17,6 +17,7 @@ TOOLS = {
     "evaluate": "score GGUF files side by side",
     "doctor": "find out why a GGUF file misbehaves",
     "compare": "table, report and pick for any runs or sweeps",
+    "dashboard": "open a run or a sweep in wandb's viewer for the terminal",
     "store": "show or prune what the store holds",
 }
 

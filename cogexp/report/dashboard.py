@@ -8,9 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from cogexp.core import console
 from cogexp.core.loggers import Logger
-from cogexp.core.loggers.logger import flatten
+from cogexp.core.loggers.logger import View, flatten
 from cogexp.core.loggers.privacy import HIDDEN, hosts_only, shareable, spells_out
+from cogexp.core.metrics import LOSS, describe
 from cogexp.core.results import QuantResult, RunResult
 from cogexp.core.runs import Run, load_run
 from cogexp.report.advice import advise
@@ -18,9 +20,10 @@ from cogexp.report.charts import all_charts
 from cogexp.report.comparison import Comparison, flat_rows
 from cogexp.report.model_card import picked_file
 from cogexp.report.page import write_page
+from cogexp.report.plots import PLOTS, Standing, loss_curves
 from cogexp.report.replies import across_answers
 from cogexp.select.rows import FILE, Row, build_rows, level_name
-from cogexp.select.settings import FOLDER
+from cogexp.select.settings import FOLDER, LR
 
 _SAMPLE_REPLIES = 16
 _REPLY_FIELDS = ("id", "prompt", "expected", "reply", "correct", "reason")
@@ -40,9 +43,41 @@ def log_run(logger: Logger, folder: Path) -> None:
         logger.mark_failed()
     _withhold_messages(run)
     logger.summary(_summary(run))
-    if not run.result.quants:
-        return
     rows = [row for row in build_rows([run]) if not row.is_trouble]
+    if run.result.quants:
+        _log_files(logger, rows)
+    standing = _standing(run.result, rows)
+    if (pick := run.result.pick) and (file := picked_file(run.result)):
+        figure = f"{standing.metric.title} {standing.metric.cell(file)} {pick.rows}"
+        logger.headline(f"Pick: {level_name(file)}, {console.size(file.bytes)}, {figure}")
+    if logger.concludes and run.result.status == "ok":
+        _log_plots(logger, {None: standing}, [])
+
+
+def _standing(result: RunResult, rows: Sequence[Row]) -> Standing:
+    pick, files = result.pick, [row for row in rows if row.kind == FILE]
+    key = pick.metric if pick else result.task.metric or LOSS.key
+    picked = next((row for row in files if pick and row.scores.path == pick.path), None)
+    return Standing(files, describe(key, result.quants, result.task.lower_is_better), picked)
+
+
+def _log_plots(logger: Logger, standings: dict[str | None, Standing], keys: Sequence[str]) -> None:
+    """Each standing goes by the letter of its held-out data, where there are several."""
+    plots = [
+        replace(plot, name=f"{plot.name}_{data}") if data else plot
+        for data, standing in standings.items()
+        for draw in PLOTS
+        if (plot := draw(standing))
+    ]
+    for plot in plots:
+        logger.plot(plot)
+    metric = next((standing.metric for standing in standings.values()), LOSS)
+    # With the usual two always there, single runs and most sweeps share one view.
+    axes = dict.fromkeys([LR, "gguf_eval.quant", *sorted(keys)])
+    logger.view(View(metric.key, metric.title, list(axes), [plot.name for plot in plots]))
+
+
+def _log_files(logger: Logger, rows: Sequence[Row]) -> None:
     logger.table("levels", *_table(rows, logger.with_examples))
     if logger.with_examples and (replies := _sample_replies(rows)):
         logger.table("replies", ["level", *_REPLY_FIELDS], replies)
@@ -160,6 +195,21 @@ def log_comparison(logger: Logger, comparison: Comparison) -> None:
             summary |= _quoted(*_as_picked(pick), prefix)
         summary |= {prefix + key: value for key, value in words.items()}
     logger.summary(summary)
+    if shown.picks:
+        logger.headline("\n".join(advice.headline for _, advice in shown.picks))
+    standings = {x.data: Standing(x.files, x.metric.metric, x.pick) for x, _ in shown.picks}
+    _log_plots(logger, standings, _varying(shown))
+    if curves := loss_curves(shown.rows):
+        logger.plot(curves)
+
+
+def _varying(shown: Comparison) -> list[str]:
+    """The keys by which the jobs' logged configs differ. A hidden value is the same in all."""
+    return [
+        key
+        for key in (*shown.keys, "gguf_eval.method")
+        if len({repr(run.config.get(key)) for run in shown.runs if run.config}) > 1
+    ]
 
 
 def _as_picked(row: Row) -> tuple[QuantResult, str]:

@@ -13,6 +13,7 @@ from cogexp.data.examples import Example
 from cogexp.models.compute.device import Hardware
 from cogexp.training import processes
 from cogexp.training.batches import Batches
+from cogexp.training.callbacks.recording import DistillationCurve
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.log_probs import with_top_tokens
 from cogexp.training.losses import Loss, distill
@@ -52,6 +53,7 @@ class Distillation:
         seed: int,
         longest: int,
         optimizer: torch.optim.Optimizer | None = None,
+        name: str = "student",
     ) -> None:
         """For a stage after the run's own training: in this process alone, resumed from `work`."""
         checkpoints = Checkpoints(work / "checkpoints", keep=1)
@@ -63,7 +65,7 @@ class Distillation:
             optimizer_cfg=rates,
             hardware=self.hardware,
             checkpoints=checkpoints,
-            callbacks=[],
+            callbacks=[DistillationCurve(name)],
             seed=seed,
             longest=longest,
             optimizer=optimizer,

@@ -155,6 +155,10 @@ def test_all_that_shows_the_pick_gives_its_figure_on_the_test_rows(launcher):
     assert "label accuracy of 80.0%" in (folder / "README.md").read_text()
     (logged,) = read_runs(folder)
     assert logged.summary["pick/label_accuracy"] == logged.summary["gguf/label_accuracy"] == 0.8
+    assert logged.notes.endswith("label accuracy 80.0% on the test rows")
+    curve = logged.curve(f"distill/{last.shape}")
+    assert curve and [step for step, _ in curve] == list(range(1, len(curve) + 1))
+    assert logged.curve("distill/student")
     found = yaml.safe_load((sweep.folder / "optimization_results.yaml").read_text())
     assert found["best_value"] == pytest.approx(0.2)
     kept = {f"gguf/{path.name}" for path in folder.glob("gguf/*.gguf")}

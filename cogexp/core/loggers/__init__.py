@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,18 @@ from cogexp.core.loggers.privacy import shareable, spells_out
 from cogexp.core.loggers.to_mlflow import MlflowBackend, import_mlflow
 from cogexp.core.loggers.to_wandb import WandbBackend
 
-__all__ = ["Logger", "check_logger", "open_logger"]
+__all__ = ["Logger", "check_logger", "current_logger", "open_logger"]
 
 _BACKENDS: dict[str, Callable[[LoggerConfig, RunInfo], Backend]] = {
     "wandb": WandbBackend,
     "mlflow": MlflowBackend,
 }
+_current = ContextVar[Logger | None]("logger", default=None)
+
+
+def current_logger() -> Logger:
+    """The open one, for a training that happens deep inside another stage."""
+    return _current.get() or Logger()
 
 
 def check_logger(cfg: LoggerConfig) -> None:
@@ -50,14 +57,17 @@ def open_logger(
 
     name = allowed(name) or (f"job {folder.name}" if folder.name.isdecimal() else None)
     group = cfg.group or allowed(group)
-    logger = _start(cfg, RunInfo(folder, allowed(str(folder)), shown, name, group, job_type))
+    run = RunInfo(folder, allowed(str(folder)), shown, name, group, job_type)
+    logger = _start(cfg, run, announce)
+    before = _current.set(logger)
     try:
         yield logger
     except BaseException:
         logger.mark_failed()
         raise
     finally:
-        logger.finish(announce)
+        _current.reset(before)
+        logger.finish()
 
 
 def _as_written(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -72,7 +82,7 @@ def _as_written(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return flat
 
 
-def _start(cfg: LoggerConfig, run: RunInfo) -> Logger:
+def _start(cfg: LoggerConfig, run: RunInfo, concludes: bool) -> Logger:
     if cfg.name == "none":
         return Logger()
     wanted = {
@@ -85,4 +95,4 @@ def _start(cfg: LoggerConfig, run: RunInfo) -> Logger:
     except Exception as error:
         warn_of_outage(cfg.name, error)
         return Logger()
-    return Logger(backend, cfg.name, [kind for kind, asked in wanted.items() if asked])
+    return Logger(backend, cfg.name, [kind for kind, asked in wanted.items() if asked], concludes)

@@ -1,7 +1,7 @@
 """The one interface that cogexp logs through, and what a tracking service must do for it."""
 
 import re
-import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -11,10 +11,6 @@ from typing import Any, Literal, Protocol
 from cogexp.core import console
 from cogexp.core.errors import first_line
 from cogexp.core.results import finite
-
-# After a failure, metrics rest for this multiple of the time that the failure took. So a server
-# that hangs can slow training by a twentieth at most.
-_REST_FACTOR = 20
 
 
 @dataclass(frozen=True)
@@ -29,8 +25,29 @@ class RunInfo:
     job_type: str
 
 
+@dataclass(frozen=True)
+class Plot:
+    """A chart that the service draws from its points."""
+
+    name: str
+    title: str
+    columns: tuple[str, str, str]  # what a point's x, y and label are
+    points: Sequence[tuple[float, float, str]]
+    joined: bool = True  # the points of one label make a line
+
+
+@dataclass(frozen=True)
+class View:
+    """What a dashboard should open on."""
+
+    metric: str
+    title: str  # the metric's
+    keys: Sequence[str]  # of the config
+    plots: Sequence[str]  # by name
+
+
 class Backend(Protocol):
-    """Any method may raise: `Logger` keeps that from the run."""
+    """None waits for the network but `finish`. Any may raise: `Logger` keeps that from the run."""
 
     def metrics(self, values: Mapping[str, Any], step: int) -> None: ...
 
@@ -41,6 +58,12 @@ class Backend(Protocol):
     def html(self, name: str, html: str, step: int | None) -> None: ...
 
     def image(self, name: str, png: bytes) -> None: ...
+
+    def plot(self, plot: Plot) -> None: ...
+
+    def headline(self, text: str) -> None: ...
+
+    def view(self, view: View) -> None: ...
 
     def upload(self, kind: str, name: str, path: Path) -> None: ...
 
@@ -68,14 +91,20 @@ class Logger:
     """
 
     def __init__(
-        self, backend: Backend | None = None, service: str = "", uploads: Collection[str] = ()
+        self,
+        backend: Backend | None = None,
+        service: str = "",
+        uploads: Collection[str] = (),
+        concludes: bool = True,
     ) -> None:
+        """A sweep's job concludes nothing: the charts and the closing lines are its summary's."""
+        self.concludes = concludes
         self._backend = backend
         self._service = service
         self._uploads = uploads
         self._failed = False
         self._warned = False
-        self._rest_until = 0.0
+        self._curves = Counter[str]()
 
     @property
     def active(self) -> bool:
@@ -91,8 +120,23 @@ class Logger:
         """Points of curves. Steps may repeat, and come in any order."""
         points = {key: value for key, value in values.items() if isinstance(value, Real)}
         points.pop("step", None)
-        if points and time.monotonic() >= self._rest_until:
+        if points:
             self._send(lambda backend: backend.metrics(points, step))
+
+    def new_curve(self, name: str) -> str:
+        """A key of its own for each of several trainings with one name."""
+        self._curves[name] += 1
+        return name if self._curves[name] == 1 else f"{name}_{self._curves[name]}"
+
+    def headline(self, text: str) -> None:
+        """The run's outcome in a line, for where the service shows a description."""
+        self._send(lambda backend: backend.headline(text))
+
+    def plot(self, plot: Plot) -> None:
+        self._send(lambda backend: backend.plot(plot))
+
+    def view(self, view: View) -> None:
+        self._send(lambda backend: backend.view(view))
 
     def summary(self, values: Mapping[str, Any]) -> None:
         """Figures that describe the whole run. Those that were not measured are left out."""
@@ -118,24 +162,21 @@ class Logger:
     def mark_failed(self) -> None:
         self._failed = True
 
-    def finish(self, announce: bool = True) -> None:
-        def close(backend: Backend) -> None:
-            backend.finish(self._failed)
-            if announce and (line := backend.whereabouts()):
+    def finish(self) -> None:
+        def announce(backend: Backend) -> None:
+            if self.concludes and (line := backend.whereabouts()):
                 console.say(line)
 
-        self._send(close)
+        self._send(lambda backend: backend.finish(self._failed))
+        self._send(announce)  # also after a failure, when it says how to send the rest
         self._backend = None
 
     def _send(self, call: Callable[[Backend], None]) -> None:
         if self._backend is None:
             return
-        started = time.monotonic()
         try:
             call(self._backend)
         except Exception as error:  # clients raise many kinds, and none is worth a training run
-            now = time.monotonic()
-            self._rest_until = now + _REST_FACTOR * (now - started)
             if not self._warned:
                 warn_of_outage(self._service, error)
             self._warned = True
@@ -145,8 +186,12 @@ def without_login(text: str) -> str:
     return re.sub(r"://[^/\s]*@", "://", text)
 
 
+def cause_of(error: BaseException) -> str:
+    return without_login(first_line(error))[:400]
+
+
 def warn_of_outage(service: str, error: Exception) -> None:
     console.warn(
         f"{service} failed, so its record of this run may be incomplete. The run goes on, and "
-        f"its folder holds every figure. Cause: {without_login(first_line(error))[:400]}"
+        f"its folder holds its results. Cause: {cause_of(error)}"
     )

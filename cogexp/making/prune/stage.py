@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 from cogexp.core import console
 from cogexp.core.config.training import OptimizerConfig
 from cogexp.core.errors import ConfigError
+from cogexp.core.files import write_text
+from cogexp.core.results import METRICS_FILE, json_line, read_metrics
 from cogexp.data.examples import Example, sample_indices
 from cogexp.data.records.reading import counted
 from cogexp.making.export.vocabulary import tokenizer_spec
@@ -29,14 +31,16 @@ from cogexp.models.save import save_model
 from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import processes
 from cogexp.training.batches import ShuffledBatches
+from cogexp.training.callbacks.recording import DistillationCurve
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.inputs import Inputs
 from cogexp.training.job import WITNESS_FILE
+from cogexp.training.loop import Metrics
 from cogexp.training.losses import distill
 from cogexp.training.setup import Plan, run
 from cogexp.training.stage import SavedModel
 
-VERSION = 3
+VERSION = 4
 # Each recovery costs what it would to train the full model on this many tokens.
 RECOVERY_TOKENS = 60_000
 AUGMENTED_TOKENS = 200_000
@@ -138,11 +142,14 @@ class Shrinker:
                 release_memory()
                 if tokens:
                     work = store.work_folder("shrink", inputs)
-                    self._recover(model, examples, tokens, work, again)
+                    history = self._recover(model, examples, tokens, work, again)
+                    write_text(folder / METRICS_FILE, "".join(map(json_line, history)))
             Witness.of(model, self.data.train.examples[0].ids, "").save(folder / WITNESS_FILE)
             save_model(model, self.tokenizer, folder / "model")
 
         entry = store.get("shrink", inputs, make, f"the model shrunk to {shape}", varying="model")
+        if entry.reused and tokens:
+            DistillationCurve(str(shape)).log(read_metrics(entry.path))
         release_memory()
         return SavedModel(entry.path / "model", entry.key, entry.path / WITNESS_FILE)
 
@@ -184,7 +191,7 @@ class Shrinker:
 
     def _recover(
         self, model: Any, examples: Sequence[Example], tokens: int, work: Path, again: bool
-    ) -> None:
+    ) -> list[Metrics]:
         cfg, weights = self.inputs.cfg, count_parameters(model)
         rows, least = (
             min(tokens / self._cost, _MOST_EPOCHS * len(examples)),
@@ -205,9 +212,9 @@ class Shrinker:
             OptimizerConfig(lr=rate, weight_decay=_DECAY, schedule="linear"),
             self.hardware,
             checkpoints,
-            [],
+            [DistillationCurve(str(shape_of(model.config)))],
             cfg.seed,
             self._rows.longest,
             loss=distill(_TEACHER_WEIGHT),
         )
-        run(plan, checkpoints.newest_state())
+        return run(plan, checkpoints.newest_state()).progress.history

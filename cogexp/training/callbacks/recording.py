@@ -11,7 +11,7 @@ from cogexp.core import console
 from cogexp.core.config.training import EarlyStoppingConfig
 from cogexp.core.errors import TrainingError
 from cogexp.core.files import folder_bytes, write_text
-from cogexp.core.loggers import Logger
+from cogexp.core.loggers import Logger, current_logger
 from cogexp.core.results import METRICS_FILE, json_line
 from cogexp.data.examples import Example
 from cogexp.training import processes
@@ -106,6 +106,24 @@ class Recorder(Callback):
         with (self.folder / METRICS_FILE).open("a", encoding="utf-8") as file:
             file.write(json_line(metrics))
         _log(metrics, self.logger)
+
+
+class DistillationCurve(Callback):
+    """The loss of a training that follows the run's own, under a key of its own."""
+
+    def __init__(self, name: str) -> None:
+        self.logger = current_logger()
+        self.key = self.logger.new_curve(f"distill/{name}")
+
+    def log(self, history: Sequence[Metrics]) -> None:
+        for metrics in history:
+            self.logger.metrics({self.key: metrics["train/loss"]}, int(metrics["step"]))
+
+    def on_train_begin(self, loop: Loop) -> None:
+        self.log(loop.progress.history)
+
+    def on_step_end(self, loop: Loop, metrics: Metrics) -> None:
+        self.log([metrics])
 
 
 class ProgressBar(Callback):

@@ -15,6 +15,7 @@ WHOLE, LAST = 1, 4
 class OfflineRun:
     folder: Path
     name: str = ""
+    notes: str = ""
     group: str = ""
     job_type: str = ""
     project: str = ""
@@ -49,6 +50,7 @@ def _read(path):
         if kind == "run":
             run.name, run.group = record.run.display_name, record.run.run_group
             run.job_type, run.project = record.run.job_type, record.run.project
+            run.notes = record.run.notes
             run.tags = list(record.run.tags)
             run.config.update(_values(record.run.config.update))
         elif kind == "config":

@@ -36,23 +36,18 @@ def test_a_missing_extra_is_reported_with_its_name(monkeypatch):
         check_logger(LoggerConfig("mlflow"))
 
 
-def test_a_service_that_hangs_costs_a_small_share_of_the_time_and_is_tried_again(
-    monkeypatch, capsys
-):
-    now, sent = [0.0], []
-    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+def test_one_failure_costs_no_later_point(capsys):
+    sent = []
 
-    class HangsAtFirst:
+    class FailsOnce:
         def metrics(self, values, step):
-            if now[0] < 3000:
-                now[0] += 30
+            if step == 0:
+                time.sleep(0.05)
                 raise TimeoutError("no answer")
             sent.append(step)
 
-    logger = Logger(HangsAtFirst(), "the service")
-    for step in range(6000):
-        now[0] += 1
+    logger = Logger(FailsOnce(), "the service")
+    for step in range(49):
         logger.metrics({"train/loss": 1.0}, step)
-    assert now[0] <= 6000 * 1.03
-    assert sent[-1] == 5999
+    assert sent == list(range(1, 49))
     assert capsys.readouterr().err.count("Warning") == 1

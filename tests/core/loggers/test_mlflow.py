@@ -1,12 +1,13 @@
 """The real MLflow client, on its local store and against a server that fails."""
 
 import json
+import threading
 from pathlib import Path
 
 import pytest
 
 from cogexp.core.config.publishing import LoggerConfig
-from cogexp.core.loggers import open_logger
+from cogexp.core.loggers import open_logger, to_mlflow
 from cogexp.core.loggers.to_mlflow import import_mlflow
 from cogexp.report.dashboard import log_run
 from tests.report.made_up import calls, write_run
@@ -59,29 +60,64 @@ def test_the_local_store_holds_all_that_is_logged(tmp_path, capfd):
     assert len(json.loads((files / "levels.json").read_text())["data"]) == 2
 
 
-@pytest.mark.parametrize("answers_at_first", [False, True])
-def test_an_outage_is_one_warning(tmp_path, server, monkeypatch, capfd, answers_at_first):
+ANSWERS = {
+    "get-by-name": {"experiment": {"experiment_id": "1", "name": "cogexp"}},
+    "create": {"run": {"info": {"run_id": "a" * 32, "experiment_id": "1"}}},
+}
+
+
+def request_of(path):
+    return path.partition("?")[0].rpartition("/")[2]
+
+
+@pytest.mark.parametrize("broken", ["get-by-name", "log-batch"])
+def test_an_outage_holds_up_no_step_and_loses_no_point(tmp_path, server, monkeypatch, broken):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    answers = {
-        "get-by-name": {"experiment": {"experiment_id": "1", "name": "cogexp"}},
-        "create": {"run": {"info": {"run_id": "a" * 32, "experiment_id": "1"}}},
-    }
+    monkeypatch.setattr(to_mlflow, "_SECONDS_BETWEEN_BATCHES", 0.01)
+    hangs, trained, steps = threading.Event(), threading.Event(), []
+
+    def answer(path, body):
+        if request_of(path) == broken and not hangs.is_set():
+            hangs.set()
+            steps.append(trained.wait(20))  # it answers only once training has gone on without it
+            return 503, "{}"
+        steps.extend(int(x["step"]) for x in json.loads(body or "{}").get("metrics", []))
+        return 200, json.dumps(ANSWERS.get(request_of(path), {}))
+
+    server.answer = answer
+    with open_logger(LoggerConfig("mlflow", tracking_uri=server.url), tmp_path, {}) as logger:
+        logger.metrics({"train/loss": 1.0}, 0)
+        assert hangs.wait(20)
+        for step in range(1, 49):
+            logger.metrics({"train/loss": 1.0}, step)
+        trained.set()
+    assert steps == [True, *range(49)]
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_what_the_server_never_takes_is_kept_in_the_local_store(
+    tmp_path, server, monkeypatch, capfd
+):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     asked = []
 
     def answer(path, body):
-        asked.append(path.partition("?")[0].rpartition("/")[2])
-        known = answers_at_first and asked[-1] in answers
-        return (200, json.dumps(answers[asked[-1]])) if known else (503, "{}")
+        asked.append(request_of(path))
+        return (200, json.dumps(ANSWERS[asked[-1]])) if asked[-1] in ANSWERS else (503, "{}")
 
     server.answer = answer
     uri = server.url.replace("://", "://me:secret@")
     with open_logger(LoggerConfig("mlflow", tracking_uri=uri), tmp_path, {}) as logger:
-        logger.metrics({"train/loss": 1.0}, 1)
+        logger.metrics({"train/loss": 1.5}, 1)
         logger.summary({"status": "ok"})
         logger.table("levels", ["a"], [[1]])
-    [line] = capfd.readouterr().err.splitlines()
-    assert line.startswith("Warning: mlflow failed") and "secret" not in line
-    assert ("update" in asked) == answers_at_first  # it still tried to finish the run
+    said = capfd.readouterr().err
+    assert said.count("Warning") == 1 and "secret" not in said
+    assert "update" in asked  # it still tried to finish the run
+    client = import_mlflow().MlflowClient(said.split()[-1])
+    (run,) = client.search_runs([client.get_experiment_by_name("cogexp").experiment_id])
+    assert (run.data.metrics, run.data.tags["status"]) == ({"train/loss": 1.5}, "ok")
+    assert [x.path for x in client.list_artifacts(run.info.run_id)] == ["levels.json"]
 
 
 def test_a_deleted_experiment_stops_no_logging_and_tables_carry_their_tag(tmp_path):

@@ -6,6 +6,8 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
+from itertools import count
 
 import pytest
 
@@ -13,6 +15,7 @@ from cogexp.core.config.publishing import LoggerConfig
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.loggers import open_logger
 from cogexp.core.loggers.to_wandb import sync_hint
+from cogexp.core.results import read_metrics
 from cogexp.report.dashboard import log_run
 from tests.core.loggers.offline import read_runs
 from tests.report.made_up import (
@@ -32,8 +35,6 @@ from cogexp.core.loggers import open_logger, to_wandb
 
 if "impatient" in sys.argv:
     to_wandb._START_SECONDS = 2
-if "outage" in sys.argv:
-    to_wandb._FINISH_SECONDS = 2
 for job in "01":
     with open_logger(LoggerConfig(offline="offline" in sys.argv), Path(job), {}) as logger:
         if job == "0" and "crash" in sys.argv:
@@ -65,8 +66,9 @@ def test_all_that_is_logged_is_read_back(tmp_path, capsys):
     assert run.table("levels") == [{"level": "F16", "loss": 0.5}, {"level": "Q2_K", "loss": None}]
     assert run.summary["parameters"] == 7
     assert not {"unknown", "eval/loss"} & set(run.summary)
-    [line] = capsys.readouterr().err.splitlines()
+    line, last = capsys.readouterr().err.splitlines()
     assert synced_by(line) == [str(run.folder)]
+    assert shlex.split(last)[-2:] == ["dashboard", str(folder)]
 
 
 def synced_by(line):
@@ -115,7 +117,7 @@ def test_a_sweep_is_twelve_runs_and_a_summary_with_one_sync_line(tmp_path, capsy
         summarize([sweep], sweep, PickConfig(), logger)
 
     runs = {run.name: run for run in read_runs(sweep)}
-    [line] = capsys.readouterr().err.splitlines()
+    line, _ = capsys.readouterr().err.splitlines()
     assert synced_by(line) == sorted(str(run.folder) for run in runs.values())
     summary = runs.pop("summary")
     assert [runs[str(job)].curve("train/loss") for job in range(12)] == [
@@ -133,7 +135,16 @@ def test_a_sweep_is_twelve_runs_and_a_summary_with_one_sync_line(tmp_path, capsy
 
     assert (summary.job_type, summary.curve("train/loss")) == ("summary", [])
     assert summary.summary["pick/name"] == "Q4_K_M (lr=1e-4)"
+    assert summary.notes.startswith("Pick: Q4_K_M (lr=1e-4), 105.0 MB, tool accuracy 96.9%")
     assert len(summary.table("comparison")) == 16
+    points = [tuple(row.values()) for row in summary.table("plots/quality_and_size_table")]
+    best = {size: value * 128 for size, value, name in points if not name.startswith("pick")}
+    assert best == {88: 78, 92: 98, 105: 124, 145: 125, 271: 125}
+    assert {(x[0], x[2]) for x in points[-2:]} == {(105, "pick: Q4_K_M (lr=1e-4)")}
+    assert len(summary.table("plots/every_file_table")) == 15
+    curves = summary.table("plots/loss_curves_table")
+    assert {row["settings"] for row in curves} == {"lr=3e-5", "lr=1e-4", "lr=3e-4"}
+    assert not any(key.startswith("plots/") for key in job.summary)  # one pick for each sweep
     for chart in ("heat_map", "quality_and_size", "loss_curves"):
         assert summary.media(f"charts/{chart}").read_bytes().startswith(b"\x89PNG")
     assert "Q4_K_M (lr=1e-4)" in summary.media("report").read_text()
@@ -161,7 +172,7 @@ def two_jobs(folder, server, *arguments, **variables):
     return python(folder, server, "-c", JOBS, *arguments, **variables)
 
 
-def accept_runs(server, then_fail=False):
+def accept_runs(server):
     """Makes the server a stand-in for wandb's. Returns the list that its metrics go into."""
     history = []
 
@@ -172,10 +183,13 @@ def accept_runs(server, then_fail=False):
             project = {"name": "cogexp", "entity": {"name": "me"}}
             run = {"id": "1", "name": asked["variables"].get("name") or "", "project": project}
             data = {"upsertBucket": {"inserted": True, "bucket": run}}
-        elif then_fail and "query " not in query:
-            return 503, "{}"
         elif "createRunFiles" in query:
             data = {"createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []}}
+        elif "query ArtifactType" in query:
+            data = {"project": None}
+        elif "createArtifact(" in query:
+            artifact = {"id": "1", "state": "COMMITTED", "artifactSequence": {}}
+            data = {"createArtifact": {"artifact": artifact}}
         elif "viewer" in query:
             data = {"viewer": {"id": "1", "entity": "me", "username": "me"}}
         lines = asked.get("files", {}).get("wandb-history.jsonl", {}).get("content", [])
@@ -215,7 +229,7 @@ def test_without_a_login_or_on_request_it_stays_offline(tmp_path, server, argume
     asked = []
     server.answer = lambda path, body: asked.append(path) or (503, "{}")
     lines = two_jobs(tmp_path, server, *arguments, **variables)
-    assert [line.partition(" sync ")[2] for line in lines] == [
+    assert [line.partition(" sync ")[2] for line in lines[::2]] == [
         f"{job}/wandb/offline-run-*" for job in "01"
     ]
     assert asked == []
@@ -225,19 +239,82 @@ def test_without_a_login_or_on_request_it_stays_offline(tmp_path, server, argume
 def test_a_server_that_fails_gives_one_warning_and_offline_runs(tmp_path, server, status):
     server.answer = lambda path, body: (status, "{}")
     lines = two_jobs(tmp_path, server, "impatient", WANDB_API_KEY="a" * 40)
-    assert [line.split()[0] for line in lines] == ["Warning:", "wandb", "wandb"]
+    assert [line.split()[0] for line in lines] == ["Warning:", "wandb", "To", "wandb", "To"]
     assert [run.curve("train/loss") for run in read_runs(tmp_path)] == [[(1, 0.5)]] * 2
 
 
-def test_an_outage_in_the_middle_of_a_run_ends_nothing(tmp_path, server):
-    accept_runs(server, then_fail=True)
-    lines = two_jobs(tmp_path, server, "outage", WANDB_API_KEY="a" * 40)
-    assert lines[0].startswith("Warning: wandb failed")
-    assert len(synced_by(lines[0].replace(" sync ", f" sync {tmp_path}/"))) == 1
-    assert len(read_runs(tmp_path / "1")) == 1
+OUTAGE = """
+import json, sys
+from pathlib import Path
+from cogexp.core.config.publishing import LoggerConfig
+from cogexp.core.loggers import open_logger, to_wandb
+
+to_wandb._FINISH_SECONDS = int(sys.argv[1])
+with open_logger(LoggerConfig(), Path("0"), {}, announce=False) as logger:
+    for line in map(json.loads, Path("0/metrics.jsonl").read_text().splitlines()):
+        logger.metrics(line, line["step"])
+        if line["step"] == 5:
+            logger.headline("a request that wandb retries before it goes on to later points")
+with open_logger(LoggerConfig(), Path(), {}):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("status", "failures", "broken"),
+    [(503, 1, b"train/loss"), (503, 999, b"wandb retries"), (404, 999, b"train/loss")],
+)
+def test_after_an_outage_the_run_has_every_point(tmp_path, server, status, failures, broken):
+    lines = read_metrics(write_run(tmp_path / "0", {"F16": calls(0)}))
+    history, accept, asked = accept_runs(server), server.answer, count()
+
+    def answer(path, body):
+        is_down = broken in body and next(asked) < failures
+        return (status, "{}") if is_down else accept(path, body)
+
+    server.answer, passes = answer, failures == 1
+    seconds = "2" if status == 503 and not passes else "120"
+    said = python(tmp_path, server, "-c", OUTAGE, seconds, WANDB_API_KEY="a" * 40)
+    commands = [line.partition(" sync ")[2] for line in said if " sync " in line]
+    assert (len(commands), len(history) == len(lines)) == (not passes, passes), said
+    server.answer = accept
+    for words in map(shlex.split, commands):
+        history.clear()  # a sync sends the whole run
+        words = [str(x) for word in words for x in list(tmp_path.glob(word)) or [word]]
+        python(tmp_path, server, "-m", "wandb", "sync", *words, WANDB_API_KEY="a" * 40)
+    assert [{key: x for key, x in row.items() if key[0] != "_"} for row in history] == lines
+
+
+TABLE = """
+import os, urllib.request
+from pathlib import Path
+from cogexp.core.config.publishing import LoggerConfig
+from cogexp.core.loggers import open_logger
+
+with open_logger(LoggerConfig(), Path(), {}) as logger:
+    logger.table("checkpoints", ["step"], [[1]])
+    urllib.request.urlopen(os.environ["WANDB_BASE_URL"] + "/next-step")
+"""
+
+
+def test_a_table_holds_up_no_step_while_the_server_hangs(tmp_path, server):
+    history, accept, stepped, waits = accept_runs(server), server.answer, threading.Event(), []
+
+    def answer(path, body):
+        if path == "/next-step":
+            stepped.set()
+        elif b"query ArtifactType" in body:
+            waits.append(stepped.wait(10))
+            return 404, "{}"
+        return accept(path, body)
+
+    server.answer = answer
+    python(tmp_path, server, "-c", TABLE, WANDB_API_KEY="a" * 40)
+    assert waits == [True]
+    assert [row["checkpoints"]["nrows"] for row in history] == [1]
 
 
 def test_the_next_job_is_logged_after_wandbs_own_process_dies(tmp_path, server):
     lines = two_jobs(tmp_path, server, "crash")
-    assert [line.split()[0] for line in lines] == ["Warning:", "wandb"], lines
+    assert [line.split()[0] for line in lines] == ["Warning:", *["wandb", "To"] * 2], lines
     assert [run.curve("train/loss") for run in read_runs(tmp_path / "1")] == [[(1, 0.5)]]

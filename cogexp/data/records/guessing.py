@@ -49,6 +49,7 @@ _ANNOTATIONS = re.compile(
     r"|choice|rating|stars$|grade$|y$|gold|truth|verdict)\w*|score"
 )
 _OF_A_CORPUS = re.compile(r"(.*_)?(dump|lang(uage)?|domain|(sub|data)?set|corpus|score)")
+_NESTED = (list, dict, bytes, Marks)
 _ROW_FLAGS = ("keep", "weight", "skip", "ignore", "exclude", "train")
 
 
@@ -66,7 +67,7 @@ class _Column:
         if is_blank(value):
             return
         self.count += 1
-        if isinstance(inner := parsed(value), list | dict | bytes | Marks):
+        if isinstance(inner := parsed(value), _NESTED):
             self.nested += 1
             texts = [] if self.is_odd or self.has_spans else self._labels_in(inner, row)
         else:

@@ -34,6 +34,7 @@ from cogexp.data.records.opening import OpenSource, cells_of
 from cogexp.data.records.shapes import is_kept, lacks_answer, to_record
 
 _UNWANTED, _OF_OTHER_SPLITS = "as marked not to be trained", "as of other splits"
+_SINGLE_LABELS = Form()
 _ENCODE = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -185,7 +186,7 @@ class _Reader:
         layout = file.layouts.of(cells)
         if not why and request.needs_answer and not is_kept(cells, layout):
             why = _UNWANTED
-        if not why and self._form and file.layouts.has_marks and layout.shape == "instruction":
+        if not why and self._form and file.layouts.has_marks and self._rewrites(cells, layout):
             answer = self._form.answer(file.layouts.marks(cells, layout, row.written))
             cells = {**cells, layout.columns["output"]: answer}
             why = UNLABELLED if answer is None and file.export.may_be_unlabelled else ""
@@ -195,6 +196,12 @@ class _Reader:
             return why, layout
         record = _record(cells, row.continues, layout, self._tools, request)
         return _item(row, record, file.source.name), layout
+
+    def _rewrites(self, cells: Mapping[str, Any], layout: Layout) -> bool:
+        """One label in a cell is the answer as it stands, and the commonest case by far."""
+        label = cells.get(layout.columns.get("output", ""))
+        is_bare = isinstance(label, str) and label[:1].isalnum() and label[-1].isalnum()
+        return layout.shape == "instruction" and not (is_bare and self._form == _SINGLE_LABELS)
 
     def _has_a_sound_row(self, file: OpenSource) -> bool:
         for row in file.first:
@@ -238,7 +245,7 @@ class _Reader:
 
         layouts, request = first.layouts, self._request
         if layouts.are_single_labels and len(self._sources) == 1:
-            form = Form()
+            form = _SINGLE_LABELS
         else:
             form = form_of(marks(), first.export.may_be_unlabelled, layouts.are_in_cells)
         if "form" in request.guessed:

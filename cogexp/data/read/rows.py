@@ -174,7 +174,7 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return str(value)
-    return json_text(value)
+    return unicodedata.normalize("NFC", json_text(value))
 
 
 def json_text(value: Any) -> str:
@@ -190,7 +190,7 @@ def json_text(value: Any) -> str:
     if value is None or isinstance(value, int | float):
         return json.dumps(value)
     if isinstance(value, str | datetime.date | datetime.time | datetime.timedelta):
-        return json.dumps(as_text(value), ensure_ascii=False)
+        return json.dumps(str(value), ensure_ascii=False)
     raise BadRow(f"a value is {type(value).__name__}, not text", "Use a column of text")
 
 

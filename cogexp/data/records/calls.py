@@ -12,7 +12,6 @@ from cogexp.data.read.rows import (
     as_text,
     first_of,
     is_blank,
-    json_text,
     parse_json,
     structured,
 )
@@ -55,7 +54,7 @@ def read_call(call: Any) -> Record:
         raise BadRow(f"the arguments of {name} are not a JSON object")
     given = first_of(call, "call_id", "id", "toolUseId") if isinstance(call, dict) else None
     label = {"id": as_text(given)} if given else {}
-    function = {"name": name, "arguments": json_text(arguments)}
+    function = {"name": name, "arguments": as_text(arguments)}
     return {**label, "type": "function", "function": function}
 
 
@@ -71,7 +70,7 @@ def _read_tool(tool: Any) -> Record:
         parameters = parameters["json"]
     if not is_blank(parameters):
         function["parameters"] = _lower_types(
-            json.loads(json_text(structured(parameters, "parameters")))
+            json.loads(as_text(structured(parameters, "parameters")))
         )
         if not isinstance(function["parameters"], dict):
             raise BadRow(f"the parameters of {name} are not a JSON schema")

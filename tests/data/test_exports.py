@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from cogexp.core.config.data import DataConfig
+from cogexp.data.prepare import prepare
 from cogexp.data.read.rows import whole_request
 from cogexp.data.records.reading import reading_lines
 from cogexp.data.records.stage import read_records
@@ -534,14 +535,13 @@ def test_an_answer_is_not_taken_for_more_of_the_question(header, save):
 
 
 @pytest.mark.parametrize("name", ["partition", "Use"])
-def test_a_column_of_splits_is_the_split(name, save):
+def test_a_column_of_splits_is_the_split(name, save, tokenizer, store):
     splits = ["Train", "dev", "TEST", ""]
-    rows = [{"text": t, name: splits[n], "intent": x} for n, (t, x, *_) in enumerate(ROWS)]
+    rows = [{"text": t, name: splits[n], "intent": "ab"[n % 2]} for n, t in enumerate(TEXTS)]
     path = save("a.csv", table(rows))
-    assert read(path) == [AS_LABELS[0], AS_LABELS[3]]
-    assert read(path, split="validation") == [AS_LABELS[1]]
-    assert read(path, split="test") == [AS_LABELS[2]]
-    assert counts_of(path).parts == ["validation", "test"]
+    data = prepare(DataConfig(path), tokenizer, store)
+    parts = [list(part.records) for part in (data.train, data.eval, data.test)]
+    assert parts == [[chat(TEXTS[n], "ab"[n % 2]) for n in at] for at in ((0, 3), (1,), (2,))]
     assert "has no split extra" in refusal(path, split="extra")
 
 

@@ -61,7 +61,7 @@ def test_a_training_commands_overrides_can_be_pasted(save, capsys):
     assert main(["preview", *pasted, "--json"]) == 0
     first = json.loads(capsys.readouterr().out.splitlines()[0])
     assert [turn["content"] for turn in first["messages"]] == ["Hi", "Who?", "007"]
-    assert training_data(None, pasted)[0].max_length == 4096  # as the experiment sets it
+    assert training_data(None, pasted)[0].eval_fraction == 0.2  # as the experiment sets it
 
 
 def test_the_overrides_that_messages_name_work_here_too(save, capsys):

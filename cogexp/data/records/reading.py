@@ -33,7 +33,7 @@ from cogexp.data.records.columns import ASKED, Layout
 from cogexp.data.records.opening import OpenSource, cells_of
 from cogexp.data.records.shapes import is_kept, lacks_answer, to_record
 
-_UNWANTED, _OF_OTHER_SPLITS = "as marked not to be trained", "as of other splits"
+_UNWANTED, _OF_OTHER_SPLITS = "as marked not to be trained", "as part of another split"
 _SINGLE_LABELS = Form()
 _ENCODE = json.JSONEncoder(ensure_ascii=False).encode
 

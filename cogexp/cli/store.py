@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 
 from cogexp.core import console
+from cogexp.core.config.experiment import Config
 from cogexp.core.errors import ConfigError
 from cogexp.core.store_inventory import (
     BUSY,
@@ -20,7 +21,7 @@ from cogexp.core.store_inventory import (
     take_inventory,
 )
 
-USUAL_STORE = Path("outputs/store")
+USUAL_STORE = Path(Config.store)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ A figure that was not measured is None. An interval is [low, high] at 95%.
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +29,10 @@ UNTRAINED = "untrained"
 TOOL_STEPS = ("valid_json", "known_tool", "valid_schema", "right_tool", "right_arguments")
 NO_CALL = "rightly_no_call"
 _TOOL_SHARES = ("tool_accuracy", "tool_accuracy_lenient", "tool_accuracy_grammar")
+_OF_HELD_OUT_ROWS = (
+    *("test", "examples", "perplexity", "perplexity_stderr", "kld", "kld_stderr", "imatrix_kld"),
+    *("top1_agreement", "top1_agreement_stderr"),
+)
 
 T = TypeVar("T")
 
@@ -134,6 +138,11 @@ class QuantResult(Quality):
     def lost_to_imatrix(self) -> bool:
         return self.kld is not None and self.imatrix_kld is not None and self.kld > self.imatrix_kld
 
+    def on_test_rows(self) -> "QuantResult":
+        """With the test rows' figures in place of all those of the held-out rows."""
+        assert self.test is not None
+        return replace(self, **vars(self.test) | dict.fromkeys(_OF_HELD_OUT_ROWS))
+
     def quality(self) -> Quality:
         return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})
 
@@ -193,6 +202,11 @@ class Pick:
     split: str = "eval"  # the rows of `scores`: "test", or "eval", which also chose the file
     of_twin: bool = False  # `scores` are its twin's: see QuantResult.scored_as_twin
 
+    def quoted(self, file: QuantResult) -> QuantResult:
+        """The picked `file`'s entry, with the figures to quote. A pick of 0.2.0 has none."""
+        file = file.on_test_rows() if self.split == "test" and file.test else file
+        return replace(file, scores=self.scores or file.scores)
+
     @property
     def rows(self) -> str:
         """What to say after a figure of `scores`."""
@@ -226,6 +240,10 @@ class RunResult:
     full: QuantResult | None = None  # before shrinking, where it is not among `quants`
     warnings: list[str] = field(default_factory=list)  # as the terminal gave them
     out_of_time: bool = False  # shrink.minutes ended a search, or cut its training
+
+    @property
+    def picked(self) -> QuantResult | None:
+        return next((x for x in self.quants if self.pick and x.path == self.pick.path), None)
 
 
 def finite(value: Any) -> Any:

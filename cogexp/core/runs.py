@@ -42,6 +42,14 @@ class Run:
         trained = (self.result.train and self.result.train.key) or str(self.folder)
         return " ".join([trained, *shrunk]) if is_shrunk else trained
 
+    @property
+    def stands_for_its_pick(self) -> bool:
+        """Not where it asks for one level: a sweep may vary that, and needs that level's figure."""
+        asked = self.config.get("gguf_eval.quant") or []
+        levels = len(asked) if isinstance(asked, list) else 1
+        levels += bool(self.config.get("gguf_eval.target_mb"))
+        return bool(self.config.get("shrink.search")) or levels != 1
+
     def curve(self, key: str) -> dict[int, float]:
         return {line["step"]: line[key] for line in self.metrics if line.get(key) is not None}
 

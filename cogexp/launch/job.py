@@ -28,6 +28,7 @@ from cogexp.core.results import (
     TrainResult,
     write_result,
 )
+from cogexp.core.runs import Run, load_run
 from cogexp.core.store import Store
 from cogexp.launch.folders import LAUNCH_VARIABLE, clear_run, inputs_of, job_name, sweep_name
 from cogexp.launch.next_command import tuning_hint
@@ -74,7 +75,7 @@ def run_job(config: DictConfig) -> float:
             raise Refusal from failure
         console.fail(result.error)
         return math.inf
-    return _shortfall(result, cfg)
+    return _shortfall(load_run(folder), cfg)
 
 
 def read_config(config: DictConfig) -> tuple[Config, dict[str, Any]]:
@@ -137,14 +138,14 @@ def _run(
         console.say(f"Pushed to {push_run(folder, hub)}")
 
 
-def _shortfall(result: RunResult, cfg: Config) -> float:
-    """Of the pick. Where one level was asked for, a sweep may vary it, so that level counts."""
-    pick, file = result.pick, Quality((result.train or TrainResult()).eval_loss)
-    if result.quants:
-        picked = [x for x in result.quants if pick and x.path == pick.path]
-        file = picked[0] if picked and len(cfg.gguf_eval.levels) > 1 else result.quants[-1]
-    if pick and cfg.shrink.search:
-        file = Quality(scores=pick.scores)
+def _shortfall(run: Run, cfg: Config) -> float:
+    """Outside a search, on the held-out rows: the test rows must choose no setting."""
+    result = run.result
+    file = (
+        result.quants[-1] if result.quants else Quality((result.train or TrainResult()).eval_loss)
+    )
+    if result.pick and result.picked and run.stands_for_its_pick:
+        file = result.pick.quoted(result.picked) if cfg.shrink.search else result.picked
     name = next(iter(file.scores), LOSS.key) if cfg.pick.metric == "auto" else cfg.pick.metric
     metric = describe(name if result.quants else LOSS.key, [file], result.task.lower_is_better)
     if (value := metric.of(file)) is None:

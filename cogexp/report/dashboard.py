@@ -13,12 +13,11 @@ from cogexp.core.loggers import Logger
 from cogexp.core.loggers.logger import View, flatten
 from cogexp.core.loggers.privacy import HIDDEN, hosts_only, shareable, spells_out
 from cogexp.core.metrics import LOSS, describe
-from cogexp.core.results import QuantResult, RunResult
+from cogexp.core.results import Pick, QuantResult, RunResult
 from cogexp.core.runs import Run, load_run
 from cogexp.report.advice import advise
 from cogexp.report.charts import all_charts
 from cogexp.report.comparison import Comparison, flat_rows
-from cogexp.report.model_card import picked_file
 from cogexp.report.page import write_page
 from cogexp.report.plots import PLOTS, Standing, loss_curves
 from cogexp.report.replies import across_answers
@@ -47,7 +46,8 @@ def log_run(logger: Logger, folder: Path) -> None:
     if run.result.quants:
         _log_files(logger, rows)
     standing = _standing(run.result, rows)
-    if (pick := run.result.pick) and (file := picked_file(run.result)):
+    if (pick := run.result.pick) and (picked := run.result.picked):
+        file = pick.quoted(picked)
         figure = f"{standing.metric.title} {standing.metric.cell(file)} {pick.rows}"
         logger.headline(f"Pick: {level_name(file)}, {console.size(file.bytes)}, {figure}")
     if logger.concludes and run.result.status == "ok":
@@ -98,26 +98,18 @@ def _summary(run: Run) -> dict[str, Any]:
     for quant in result.quants:
         name = level_name(quant).replace(" ", "_") if is_search else quant.level
         summary |= _file_figures(quant, f"{name}/")
-    pick = _pick_of(result)
-    if pick:
-        summary |= _quoted(*pick, "pick/")
+    if (pick := result.pick) and result.picked:
+        summary |= _of_pick(pick, result.picked, "pick/")
     # Under one name in every job, so that a plot across a sweep needs no setting up.
-    if pick and (is_search or _levels_asked(run) != 1):
-        summary |= _quoted(*pick, "gguf/")
+    if pick and result.picked and run.stands_for_its_pick:
+        summary |= _of_pick(pick, result.picked, "gguf/")
     elif result.quants and not is_search:
         summary |= _quoted(result.quants[-1], "eval", "gguf/")
     return summary
 
 
-def _levels_asked(run: Run) -> int:
-    asked = run.config.get("gguf_eval.quant") or []
-    listed = len(asked) if isinstance(asked, list) else 1
-    return listed + bool(run.config.get("gguf_eval.target_mb"))
-
-
-def _pick_of(result: RunResult) -> tuple[QuantResult, str] | None:
-    file = picked_file(result)
-    return (file, result.pick.split) if file and result.pick else None
+def _of_pick(pick: Pick, file: QuantResult, prefix: str) -> dict[str, Any]:
+    return _quoted(pick.quoted(file), pick.split, prefix) | {f"{prefix}of_twin": pick.of_twin}
 
 
 def _quoted(quant: QuantResult, split: str, prefix: str) -> dict[str, Any]:
@@ -190,9 +182,9 @@ def log_comparison(logger: Logger, comparison: Comparison) -> None:
     for ranking, advice in shown.picks:
         prefix = f"pick_{ranking.data}/" if ranking.data else "pick/"
         words = {"status": advice.status, "reason": advice.reason if logger.with_examples else None}
-        if pick := ranking.pick:
+        if (pick := ranking.pick) and (stored := ranking.stored_pick):
             words |= {"name": pick.name, "path": str(pick.path) if pick.path else None}
-            summary |= _quoted(*_as_picked(pick), prefix)
+            summary |= _of_pick(stored, pick.scores, prefix)
         summary |= {prefix + key: value for key, value in words.items()}
     logger.summary(summary)
     if shown.picks:
@@ -210,14 +202,6 @@ def _varying(shown: Comparison) -> list[str]:
         for key in (*shown.keys, "gguf_eval.method")
         if len({repr(run.config.get(key)) for run in shown.runs if run.config}) > 1
     ]
-
-
-def _as_picked(row: Row) -> tuple[QuantResult, str]:
-    """A sweep's pick need not be its own job's."""
-    own, file = _pick_of(row.run.result), row.scores
-    if own and own[0].path == file.path:
-        return own
-    return (replace(file, **vars(file.test)), "test") if file.test else (file, "eval")
 
 
 def _for_outsiders(comparison: Comparison, with_examples: bool) -> Comparison:

@@ -10,7 +10,7 @@ from cogexp.core import console
 from cogexp.core.files import write_text
 from cogexp.core.loggers.privacy import HIDDEN, shareable
 from cogexp.core.metrics import describe, measured
-from cogexp.core.results import CARD_FILE, CARD_MARK, QuantResult, RunResult, is_card
+from cogexp.core.results import CARD_FILE, CARD_MARK, RunResult, is_card
 from cogexp.core.runs import Run
 from cogexp.report.columns import fallback_note, with_untrained
 from cogexp.select.rows import level_name
@@ -79,18 +79,10 @@ def _settings(run: Run) -> dict[str, str]:
     return {key: show(value) for key, value in shareable(run.config).items() if value != HIDDEN}
 
 
-def picked_file(result: RunResult) -> QuantResult | None:
-    """The pick's entry, with the pick's own scores. Those of 0.2.0 have none."""
-    for quant in result.quants:
-        if result.pick and quant.path == result.pick.path:
-            return replace(quant, scores=result.pick.scores or quant.scores)
-    return None
-
-
 def _pick(result: RunResult) -> list[str]:
-    quant = picked_file(result)
-    if result.pick is None or quant is None:
+    if result.pick is None or result.picked is None:
         return []
+    quant = result.pick.quoted(result.picked)
     metric = describe(result.pick.metric, result.quants)
     return [
         f"**Pick: `{Path(quant.path).name}`**, {console.size(quant.bytes)}, with a "

@@ -22,10 +22,6 @@ from cogexp.select.settings import (
 )
 
 FILE, TRAINED = "file", "trained"
-_OF_HELD_OUT_ROWS = (
-    *("test", "examples", "perplexity", "perplexity_stderr", "kld", "kld_stderr", "imatrix_kld"),
-    *("top1_agreement", "top1_agreement_stderr"),
-)
 
 
 @dataclass(eq=False)
@@ -104,11 +100,7 @@ def _on_shared_rows(runs: Sequence[Run]) -> Sequence[Run]:
 
 def _on_test_rows(run: Run) -> Run:
     """Without the files that were never asked them, and the figures of the held-out rows."""
-    quants = [
-        replace(quant, **vars(quant.test) | dict.fromkeys(_OF_HELD_OUT_ROWS))
-        for quant in run.result.quants
-        if quant.test
-    ]
+    quants = [quant.on_test_rows() for quant in run.result.quants if quant.test]
     result = replace(
         run.result,
         quants=quants,

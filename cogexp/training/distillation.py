@@ -16,6 +16,7 @@ from cogexp.training.batches import Batches
 from cogexp.training.callbacks.recording import DistillationCurve
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.log_probs import with_top_tokens
+from cogexp.training.loop import Metrics
 from cogexp.training.losses import Loss, distill
 from cogexp.training.setup import Plan, run
 
@@ -54,7 +55,7 @@ class Distillation:
         longest: int,
         optimizer: torch.optim.Optimizer | None = None,
         name: str = "student",
-    ) -> None:
+    ) -> list[Metrics]:
         """For a stage after the run's own training: in this process alone, resumed from `work`."""
         checkpoints = Checkpoints(work / "checkpoints", keep=1)
         plan = Plan(
@@ -72,4 +73,4 @@ class Distillation:
             loss=self.loss,
         )
         with processes.alone():
-            run(plan, checkpoints.newest_state())
+            return run(plan, checkpoints.newest_state()).progress.history

@@ -1,7 +1,7 @@
 """The rows that a pruned model recovers on: the task's own, and augmented ones."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
@@ -17,11 +17,10 @@ from cogexp.data.examples import Example, Record, Split, TopTokens, sample_indic
 from cogexp.data.frames import are_labels
 from cogexp.data.tokens.masking import UNLIMITED, ChatMasker
 from cogexp.making.prune.augment import Augmenter, Pieces
-from cogexp.models.compute.device import Hardware
+from cogexp.training.distillation import Distillation
 from cogexp.training.inputs import Inputs
-from cogexp.training.log_probs import with_top_tokens
 
-_MOST_COPIES, _TOP_TOKENS = 12, 16
+_MOST_COPIES, TOP_TOKENS = 12, 16
 _LEAST_BELIEF = math.log(0.1)  # of the teacher in each token of an augmented row's answer
 _FRESH = 2 / 3  # the most of a recovery's rows that the teacher has not seen
 _COPYING = 0.3  # of those, set aside for rows that copy a word: it is the slowest thing to learn
@@ -35,20 +34,14 @@ class RecoveryRows:
     tokenizer: Any
     wanted: int  # augmented rows for the teacher to judge
 
-    def taught(self, key: str, teacher: Callable[[], Any], hardware: Hardware) -> Sequence[Example]:
-        """The training rows and the augmented ones that the `teacher` agrees with."""
+    def taught(self, distillation: Distillation) -> Sequence[Example]:
+        """The training rows and the augmented ones that the teacher agrees with."""
         own, extra = self.train.examples, self._augmented
         every = Mapped(
             len(own) + len(extra), lambda at: own[at] if at < len(own) else extra[at - len(own)]
         )
-        taught = with_top_tokens(
-            every,
-            [key, self.train.key, fingerprint([x.ids.tolist() for x in extra])],
-            teacher,
-            _TOP_TOKENS,
-            self.inputs.cfg.trainer,
-            hardware,
-            self.inputs.store,
+        taught = distillation.taught(
+            every, [self.train.key, fingerprint([x.ids.tolist() for x in extra])]
         )
         tops = ((at, taught[at].teacher) for at in range(len(own), len(every)))
         sound = [at for at, top in tops if top and top.log_probs[:, 0].min() > _LEAST_BELIEF]
@@ -88,7 +81,7 @@ class RecoveryRows:
         if not rows:
             return None
         row = random.choice(rows)
-        ids = (row.ids[row.trained, None] + np.arange(_TOP_TOKENS)) % len(self.tokenizer)
+        ids = (row.ids[row.trained, None] + np.arange(TOP_TOKENS)) % len(self.tokenizer)
         log_probs = np.full(ids.shape, _NEVER, np.float32)
         log_probs[:, 0] = 0
         return replace(row, teacher=TopTokens(ids.astype(np.int32), log_probs))

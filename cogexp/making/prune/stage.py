@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from cogexp.data.records.reading import counted
 from cogexp.making.export.vocabulary import tokenizer_spec
 from cogexp.making.prune import augment
 from cogexp.making.prune.pruning import layers_to_keep, pruned, second_moments
-from cogexp.making.prune.rows import RecoveryRows
+from cogexp.making.prune.rows import TOP_TOKENS, RecoveryRows
 from cogexp.making.prune.shapes import Cut, Shape, asked_for, prunable_family, shape_of, steps_to
 from cogexp.making.prune.vocabulary import retokenized, trimmed, used_in
 from cogexp.models.compute.device import choose_hardware
@@ -32,12 +33,10 @@ from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import processes
 from cogexp.training.batches import ShuffledBatches
 from cogexp.training.callbacks.recording import DistillationCurve
-from cogexp.training.checkpoints import Checkpoints
+from cogexp.training.distillation import Distillation
 from cogexp.training.inputs import Inputs
 from cogexp.training.job import WITNESS_FILE
 from cogexp.training.loop import Metrics
-from cogexp.training.losses import distill
-from cogexp.training.setup import Plan, run
 from cogexp.training.stage import SavedModel
 
 VERSION = 4
@@ -142,7 +141,7 @@ class Shrinker:
                 release_memory()
                 if tokens:
                     work = store.work_folder("shrink", inputs)
-                    history = self._recover(model, examples, tokens, work, again)
+                    history = self._recover(full, model, examples, tokens, work, again)
                     write_text(folder / METRICS_FILE, "".join(map(json_line, history)))
             Witness.of(model, self.data.train.examples[0].ids, "").save(folder / WITNESS_FILE)
             save_model(model, self.tokenizer, folder / "model")
@@ -182,15 +181,24 @@ class Shrinker:
         train = self.data.train
         return [train.examples[at] for at in train.sample(max(round(tokens / self._cost), 4))]
 
+    def _distillation(self, full: SavedModel) -> Distillation:
+        how = self.inputs.cfg.trainer, self.hardware, self.inputs.store
+        teacher = partial(self._load, full, is_full=True)
+        return Distillation(teacher, full.key, TOP_TOKENS, _TEACHER_WEIGHT, *how)
+
     def _taught_rows(self, full: SavedModel) -> Sequence[Example]:
         if self._taught is None:
-            self._taught = self._rows.taught(
-                full.key, lambda: self._load(full, True), self.hardware
-            )
+            self._taught = self._rows.taught(self._distillation(full))
         return self._taught
 
     def _recover(
-        self, model: Any, examples: Sequence[Example], tokens: int, work: Path, again: bool
+        self,
+        full: SavedModel,
+        model: Any,
+        examples: Sequence[Example],
+        tokens: int,
+        work: Path,
+        again: bool,
     ) -> list[Metrics]:
         cfg, weights = self.inputs.cfg, count_parameters(model)
         rows, least = (
@@ -198,23 +206,19 @@ class Shrinker:
             cfg.trainer.global_batch_size,
         )
         size = min(max(round(rows / _USUAL_STEPS), least), 4 * least)
-        steps, checkpoints = math.ceil(rows / size), Checkpoints(work / "checkpoints", keep=1)
+        steps = math.ceil(rows / size)
         console.say(
             f"Distilling into {weights:,} parameters for {counted(steps, 'step')} of {size} rows."
         )
         seed = cfg.seed ^ (weights + again) % 2**16
         rate = min(_RATE * (_RATE_AT / weights) ** 0.5, _HIGHEST_RATE)
-        plan = Plan(
+        return self._distillation(full).train(
             model.requires_grad_().train(),
             ShuffledBatches(self._rows.filled(examples, steps * size, seed), size, seed),
             steps,
-            replace(cfg.trainer, strategy="ddp", resume_from=None),
             OptimizerConfig(lr=rate, weight_decay=_DECAY, schedule="linear"),
-            self.hardware,
-            checkpoints,
-            [DistillationCurve(str(shape_of(model.config)))],
-            cfg.seed,
-            self._rows.longest,
-            loss=distill(_TEACHER_WEIGHT),
+            work,
+            seed=cfg.seed,
+            longest=self._rows.longest,
+            name=str(shape_of(model.config)),
         )
-        return run(plan, checkpoints.newest_state()).progress.history

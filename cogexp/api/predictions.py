@@ -12,13 +12,12 @@ from filelock import FileLock, Timeout
 
 from cogexp.api.model import find_model
 from cogexp.api.options import PredictOptions
-from cogexp.api.rows import exact_json
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import ConfigError
 from cogexp.core.files import check_fits_sheet, replacing, write_csv, write_sheet
 from cogexp.core.store import content_hash, fingerprint
-from cogexp.data.read.rows import BadRow, as_text, whole_request
+from cogexp.data.read.rows import BadRow, as_text, json_text, whole_request
 from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import Item, ReadCounts, Tally, counted, read_items
 from cogexp.launch.data_options import data_config
@@ -112,7 +111,7 @@ class Prediction:
             return {}
         kind = self._out.suffix.lower()
         try:
-            written = exact_json if kind in _LINES else _cell_text
+            written = json_text if kind in _LINES else _cell_text
             cells = {str(name): written(value) for name, value in item.cells.items()}
         except BadRow as error:
             raise error.at(item.source, may_skip=False) from error
@@ -202,8 +201,8 @@ class Prediction:
                 temporary.open("w", encoding="utf-8", errors="backslashreplace") as file,
             ):
                 for cells, reply in pairs:
-                    row = cells | {name: exact_json(reply)}
-                    parts = (f"{exact_json(key)}: {value}" for key, value in row.items())
+                    row = cells | {name: json_text(reply)}
+                    parts = (f"{json_text(key)}: {value}" for key, value in row.items())
                     print("{" + ", ".join(parts) + "}", file=file)
             return
         rows = ([*(cells.get(x, "") for x in self._columns), reply or ""] for cells, reply in pairs)
@@ -219,7 +218,7 @@ class Prediction:
 
 def _cell_text(value: Any) -> str:
     if isinstance(value, dict | list):
-        return exact_json(value)
+        return json_text(value)
     return value if isinstance(value, str) else as_text(value)
 
 

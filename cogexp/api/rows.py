@@ -1,6 +1,5 @@
 """Rows in memory, as a file that the data stage can read."""
 
-import json
 from collections.abc import Iterator, Mapping
 from os import PathLike, fspath
 from pathlib import Path
@@ -18,7 +17,7 @@ def as_path(rows: Any, store: Store, name: str) -> str:
     lines = []
     for number, row in enumerate(_each(rows, name), 1):
         try:
-            lines.append(exact_json(_native(row)) + "\n")
+            lines.append(json_text(_native(row)) + "\n")
         except BadRow as error:
             raise error.at(f"{name}, row {number}", may_skip=False) from error
 
@@ -30,16 +29,6 @@ def as_path(rows: Any, store: Store, name: str) -> str:
         "rows", {"name": name, "rows": fingerprint(lines)}, write, f"the rows of {name}"
     )
     return str(entry.path / f"{name}.jsonl")
-
-
-def exact_json(value: Any) -> str:
-    """`json_text`, but with each text's accents left as they were typed."""
-    if isinstance(value, dict):
-        pairs = (f"{exact_json(str(key))}: {exact_json(item)}" for key, item in value.items())
-        return "{" + ", ".join(pairs) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(exact_json, value)) + "]"
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else json_text(value)
 
 
 def _each(rows: Any, name: str) -> Iterator[Any]:

@@ -108,7 +108,8 @@ def _scoring(
                 "These runs were trained on other columns or tools than each other. Score them "
                 "one at a time, or name +data.columns.instruction=COLUMN and data.tools=FILE."
             )
-        task, cases = read_cases(trained, options.cases, own_columns=bool(cfg.columns))
+        own_split = any(word.lstrip("+").startswith("data.split=") for word in overrides)
+        task, cases = read_cases(trained, options.cases, bool(cfg.columns), own_split)
         console.say(task.announcement(scoring).replace("gguf_eval.scorers", "--scorers"))
         return replace(settings, task=task, cases=cases)
     if not options.tools:

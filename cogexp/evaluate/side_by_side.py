@@ -46,11 +46,13 @@ class Settings:
 
 
 def read_cases(
-    cfg: DataConfig, limit: int | None, own_columns: bool = True
+    cfg: DataConfig, limit: int | None, own_columns: bool = True, own_split: bool = False
 ) -> tuple[Task, list[Case]]:
     """What a data file asks, from all its rows or a sample of them."""
     request, counts = whole_request(cfg.path, cfg), ReadCounts()
     request.may_have_other_columns = not own_columns
+    if not own_split:  # of a path with several parts, never the training rows
+        request.split = "test"
     items = list(read_items(cfg.path, find_sources(cfg.path, request), request, counts))
     for line in reading_lines(cfg.path, counts, len(items) - len({x.digest() for x in items})):
         console.say(line)

@@ -9,8 +9,10 @@ import pytest
 import torch
 
 from cogexp.cli import main
+from cogexp.core.config.data import DataConfig
 from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.store import Store
+from cogexp.evaluate.side_by_side import read_cases
 from cogexp.making.export.stage import export
 from tests.conftest import ROOT
 from tests.evaluate.pupil import CHATS, ORDERS, calls, chat, write_lines
@@ -174,3 +176,10 @@ def test_a_file_with_an_impossible_context_is_a_failure(pupil, evaluate, tmp_pat
 
     path = edit(pupil.f16.path, tmp_path / "zero.gguf", {"llama.context_length": 0})
     assert "llama.context_length is 0" in evaluate(path, status=1)[1]
+
+
+@pytest.mark.parametrize(("parts", "asked"), [(["train", "dev", "test"], 2), (["train", "dev"], 1)])
+def test_the_training_rows_of_a_file_with_splits_are_not_scored(parts, asked, tmp_path):
+    rows = [{"question": f"q{n}", "answer": "a", "split": part} for n, part in enumerate(parts)]
+    _, cases = read_cases(DataConfig(str(write_lines(tmp_path / "rows.jsonl", rows))), None)
+    assert [case.messages[-1]["content"] for case in cases] == [f"q{asked}"]

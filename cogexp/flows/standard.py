@@ -49,7 +49,7 @@ def _ship(bench: Bench, folder: RunFolder, candidate: Candidate) -> None:
         quant.fallback_tensors = 0  # every type was chosen
     elif quant.method in ("tuned", "trained") and candidate.shape is None:
         rival = bench.maker.quantized(candidate, quant.level, "imatrix")
-        quant.imatrix_kld = bench.score(rival, f"{quant.level} with an imatrix", False)[0].kld
+        quant.imatrix_kld = bench.score(rival, unseen=False)[0].kld
 
 
 def _add_the_untrained_model(bench: Bench, folder: RunFolder, trained: Candidate) -> None:

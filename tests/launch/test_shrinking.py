@@ -127,8 +127,9 @@ def test_with_few_rows_the_pick_has_learnt_those_that_were_held_back(launcher):
     pd.DataFrame(ROWS + codes).to_csv(launcher.root / "codes.csv", index=False)
     keys = "data.path=codes.csv", "trainer.max_steps=400", "shrink.minutes=1e-6"
     run = launcher(*SEARCH, *keys)
-    pick = run.result["pick"]
-    assert pick["of_twin"] and pick["scores"]["label_accuracy"]["value"] < 0.95
+    twin = read_result(run.folder)
+    assert twin.pick.of_twin and twin.picked.scores["label_accuracy"].value < 0.95
+    assert "before it was trained on those too" in (run.folder / "README.md").read_text()
     asked = [{"note": row["note"]} for row in codes]
     assert cogexp.predict(run.folder, asked) == [row["y"] for row in codes]
 

@@ -25,7 +25,8 @@ def steps(folder):
 @pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("rank", [0, pytest.param(4, marks=pytest.mark.slow)])
 def test_kill_9_at_any_moment_and_the_same_command_gives_the_same_bits(launch, precision, rank):
-    job = (*JOB, f"precision={precision}", f"model.lora_rank={rank}", "model.lora_dropout=0.1")
+    job = (*JOB, f"precision={precision}", f"model.lora_rank={rank}")
+    job += ("model.lora_dropout=0.1",) * bool(rank)
     unbroken = launch(*job, "store=other")
 
     chance = random.Random(rank)

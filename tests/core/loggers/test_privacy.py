@@ -232,7 +232,8 @@ def test_after_a_search_each_shape_has_its_figures_and_the_card_has_the_picks(tm
     assert "4x256x512" in card and "2x256x256" not in card
 
 
-def test_a_sweeps_summary_quotes_the_stored_pick(tmp_path):
-    with_pick(tmp_path, {})
+def test_a_sweeps_summary_quotes_the_picks_test_figure(tmp_path):
+    levels = {"F16": calls(0), "Q8_0": calls(32), "Q4_0": calls(64)}
+    write_run(tmp_path, levels, test=dict.fromkeys(levels, calls(30, 100)))
     summarize([tmp_path], tmp_path, PickConfig(max_mb=150), Logger(heard := Listener()))
     assert (heard.values["pick/tool_accuracy"], heard.values["pick/split"]) == (0.7, "test")

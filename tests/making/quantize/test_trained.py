@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from cogexp.models.compute.grids import GRIDS
 from cogexp.runtime.llama.child import run_in_child
 from cogexp.runtime.llama.header import read_header
 from cogexp.training import distillation
+from cogexp.training.loop import Progress
 from tests.making.quantize.in_child import through_ggml
 from tests.making.quantize.test_stage import tensor_bytes
 from tests.making.quantize.test_tuned import CALIBRATION, ROWS, Maker, divergence
@@ -62,8 +65,8 @@ def test_a_long_training_from_a_good_start_changes_few_integers_and_gains(make, 
 
 
 def test_training_takes_rows_that_the_tuner_was_not_fitted_to_first(make, monkeypatch):
-    plans = []
-    monkeypatch.setattr(distillation, "run", lambda plan, state: plans.append(plan))
+    plans, untrained = [], SimpleNamespace(progress=Progress())
+    monkeypatch.setattr(distillation, "run", lambda plan, state: plans.append(plan) or untrained)
     for tokens in (1000, 10**6):
         make("Q4_0", "trained", tuning_tokens=512, training_tokens=tokens)
     short, long = ({tuple(x.ids.tolist()) for x in plan.batches.examples} for plan in plans)

@@ -65,7 +65,7 @@ def test_a_long_training_from_a_good_start_changes_few_integers_and_gains(make, 
 
 
 def test_training_takes_rows_that_the_tuner_was_not_fitted_to_first(make, monkeypatch):
-    plans, untrained = [], SimpleNamespace(progress=Progress())
+    plans, untrained = [], SimpleNamespace(progress=Progress(0))
     monkeypatch.setattr(distillation, "run", lambda plan, state: plans.append(plan) or untrained)
     for tokens in (1000, 10**6):
         make("Q4_0", "trained", tuning_tokens=512, training_tokens=tokens)

@@ -1,10 +1,12 @@
 """A file's score through a stock llama-server, by scikit-learn or json.loads, and its rivals'.
 
-    python scripts/bench_task.py --run RUN     # the pick, on the rows that the run scored
+    python scripts/bench_task.py --run RUN                       # the pick, on the run's own rows
+    python scripts/bench_task.py --run RUN --test test.csv       # the pick, on the whole file
     python scripts/bench_task.py --gguf A.gguf B.gguf --test test.csv
-    python scripts/bench_task.py --train train.csv --test test.csv     # for labels: the rivals
+    python scripts/bench_task.py --train train.csv --test test.csv --rivals tf-idf minilm
 
-Files are asked one row at a time. Speeds count only if nothing else runs meanwhile.
+With --train, test rows that ask what a training row does are left out. The rivals take labels.
+Files get plain requests, one row at a time. Speeds count only if nothing else runs meanwhile.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from sklearn.metrics import accuracy_score, f1_score
+from sklearn.preprocessing import MultiLabelBinarizer
 
 from cogexp.core.config.data import DataConfig
 from cogexp.core.results import read_examples, read_result
@@ -37,12 +40,12 @@ def server(path: Path) -> Iterator[Any]:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(messages: list[dict[str, str]]) -> str:
-        body = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 128}).encode()
+        body = json.dumps({"messages": messages}).encode()
         with direct.open(f"http://127.0.0.1:{port}/v1/chat/completions", body) as reply:
-            return json.load(reply)["choices"][0]["message"]["content"].strip()
+            return json.load(reply)["choices"][0]["message"]["content"]
 
-    command = ["llama-server", "-m", str(path), "--port", str(port), "--jinja", "-c", "2048"]
-    with subprocess.Popen([*command, "-np", "1", "-cram", "0", "--log-disable"]) as process:
+    command = ["llama-server", "-m", str(path), "--port", str(port), "--log-disable"]
+    with subprocess.Popen(command) as process:
         try:
             while process.poll() is None:
                 with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health"):
@@ -64,6 +67,11 @@ def scores(expected: list[str], replies: list[str]) -> str:
     if isinstance(as_json(expected[0]), dict):
         same = [as_json(a) == as_json(b) for a, b in zip(expected, replies, strict=True)]
         return f"JSON match {sum(same) / len(same):.2%}"
+    if isinstance(as_json(expected[0]), list):
+        due, given = ([set(as_json(x) or ()) for x in texts] for texts in (expected, replies))
+        columns = MultiLabelBinarizer().fit(due + given).transform
+        micro = f1_score(columns(due), columns(given), average="micro")
+        return f"match {accuracy_score(columns(due), columns(given)):.2%}, micro F1 {micro:.2%}"
     macro = f1_score(expected, replies, labels=sorted(set(expected)), average="macro")
     return f"accuracy {accuracy_score(expected, replies):.2%}, macro F1 {macro:.2%}"
 
@@ -81,20 +89,30 @@ def serve(path: Path, rows: Rows) -> None:
     )
 
 
-def check_run(folder: Path) -> None:
-    """For rows of one question and one answer."""
-    result = read_result(folder)
-    pick = next(x for x in result.quants if result.pick and x.path == result.pick.path)
-    print("cogexp:", ", ".join(f"{name} {x.value:.2%}" for name, x in pick.scores.items()))
-    rows = [
+def pick_of(run: Path) -> Path:
+    result = read_result(run)
+    if result.pick is None:
+        raise SystemExit(f"{run} has no pick.")
+    for name, part in (("the pick", result.pick), ("its teacher", result.teacher)):
+        if part:
+            figures = (f"{key} {x.value:.2%} of {x.n}" for key, x in part.scores.items())
+            print(f"cogexp, {name}: {', '.join(figures)}")
+    return run / result.pick.path
+
+
+def scored_rows(run: Path) -> Rows:
+    """Of one question and one answer."""
+    result = read_result(run)
+    assert result.pick
+    file = next(x for x in result.quants if x.path == result.pick.path)
+    return [
         [
             {"role": "user", "content": x.prompt or ""},
             {"role": "assistant", "content": x.expected or ""},
         ]
-        for x in read_examples(folder)
-        if (x.level, x.shape, x.split) == (pick.level, pick.shape, "eval")
+        for x in read_examples(run)
+        if (x.level, x.shape, x.split) == (file.level, file.shape, result.pick.split)
     ]
-    serve(folder / pick.path, rows)
 
 
 def tf_idf(texts: list[str], labels: list[str], asked: list[str]) -> tuple[list[str], int]:
@@ -161,17 +179,20 @@ def main() -> None:
     parser.add_argument("--train")
     parser.add_argument("--test")
     parser.add_argument("--every", type=int, default=1, help="take every Nth test row")
-    parser.add_argument("--rivals", nargs="*", choices=rivals, default=list(rivals))
+    parser.add_argument("--rivals", nargs="*", choices=rivals, default=[])
     options = parser.parse_args()
-    if options.run:
-        check_run(options.run)
-    test = read(options.test)[:: options.every] if options.test else []
-    for path in options.gguf:
+    if not (options.test or options.run) or (options.rivals and not options.train):
+        parser.error("give --test or --run, and with --rivals, --train")
+    files = [*([pick_of(options.run)] if options.run else []), *options.gguf]
+    train = read(options.train) if options.train else []
+    seen = {chat[-2]["content"] for chat in train}
+    test = read(options.test) if options.test else scored_rows(options.run)
+    test = [chat for chat in test if chat[-2]["content"] not in seen][:: options.every]
+    for path in files:
         serve(path, test)
-    for name in options.rivals if options.train else ():
+    for name in options.rivals:
         (texts, labels), (asked, expected) = (
-            [[chat[at]["content"] for chat in rows] for at in (-2, -1)]
-            for rows in (read(options.train), test)
+            [[chat[at]["content"] for chat in rows] for at in (-2, -1)] for rows in (train, test)
         )
         replies, size = rivals[name](texts, labels, asked)
         print(f"{name}: {size / 1e6:.1f} MB in fp16, {scores(expected, replies)}", flush=True)

@@ -15,6 +15,7 @@ from cogexp.core.errors import DataError
 from cogexp.core.store import Store
 from cogexp.data.examples import ROWS_READ
 from cogexp.data.frames import spellings_of
+from cogexp.data.framing import Frame, NoFrame
 from cogexp.data.read.rows import whole_request
 from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import Item, ReadCounts, counted, read_items, reading_lines
@@ -97,8 +98,12 @@ class Preview:
         if self._unanswered:
             console.say(f"  {counted(self._unanswered, 'row')} without an answer.")
         if sample:
-            task = task_from([record for *_, record in sample], counts.labelled)
-            console.say(task.announcement(ScoringConfig()))
+            records = [record for *_, record in sample]
+            console.say(task_from(records, counts.labelled).announcement(ScoringConfig()))
+            try:
+                console.say(f"Frame: {Frame(records, counts.labelled)}.")
+            except NoFrame as reason:
+                console.say(f"No frame, so +experiment=smallest prunes: {reason}.")
 
 
 def _answered(item: Item) -> dict[str, Any]:

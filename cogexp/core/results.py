@@ -24,7 +24,7 @@ EXAMPLES_FILE = "examples.jsonl"
 COMPARISON_FILE = "comparison.json"
 METRICS_FILE = "metrics.jsonl"
 CARD_FILE, CARD_MARK = "README.md", "with cogexp."
-UNTRAINED = "untrained"
+UNTRAINED, TEACHER, TF_IDF = "untrained", "teacher", "TF-IDF"
 # Where a call is due. A reply that fails a step fails those after it.
 TOOL_STEPS = ("valid_json", "known_tool", "valid_schema", "right_tool", "right_arguments")
 NO_CALL = "rightly_no_call"
@@ -151,7 +151,7 @@ class QuantResult(Quality):
 class ExampleResult:
     """One held-out example under one file. `id` pairs it with the same example under others."""
 
-    level: str  # a QuantResult's level, or UNTRAINED
+    level: str  # a QuantResult's level, UNTRAINED, or that of a rival
     id: str
     method: str | None = None
     shape: str | None = None
@@ -172,6 +172,7 @@ class ExampleResult:
     kld: float | None = None  # these two are means over `tokens` too
     top1_agreement: float | None = None
     ended: bool | None = None  # False where the reply was cut off
+    unlike: bool = False  # on a teacher's line: it is among the rows least like the training rows
     scores: dict[str, float] = field(default_factory=dict)  # by the metric's name
     fields: dict[str, bool] = field(default_factory=dict)  # of a JSON answer: which are right
     # An F1 is pooled over the rows. By its name, and then by label: how many are right, and wrong.
@@ -220,6 +221,7 @@ class Origin:
 
     base: str | None = None  # a hub id
     license: str | None = None
+    encoder: str | None = None  # the hub id of the one that taught a task model
     prompt: str | None = None  # one turn in the chat template, with {prompt} for the user's words
 
 
@@ -236,7 +238,9 @@ class RunResult:
     task: TaskResult = field(default_factory=TaskResult)
     pick: Pick | None = None
     origin: Origin = field(default_factory=Origin)
-    teacher: Quality | None = None  # of objective.teacher, on the same held-out rows
+    # Of objective.teacher on the held-out rows, or of a task model's on the rows of `pick.scores`.
+    teacher: Quality | None = None
+    rivals: list[QuantResult] = field(default_factory=list)  # of a task model: TEACHER and TF_IDF
     full: QuantResult | None = None  # before shrinking, where it is not among `quants`
     warnings: list[str] = field(default_factory=list)  # as the terminal gave them
     out_of_time: bool = False  # shrink.minutes ended a search, or cut its training

@@ -37,27 +37,25 @@ def read_inputs(cfg: Config, store: Store, validation: bool | None = None) -> In
     return planned(Inputs(cfg, blueprint, data, store, teaching))
 
 
-class Bench:
+class Scoring:
     """Made before training, so that whatever would stop the run afterwards is found at once."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs, self.cfg, self.maker = inputs, inputs.cfg, Maker(inputs)
+    def __init__(self, cfg: Config, data: Data, store: Store, context: int | None = None) -> None:
+        self.cfg, self.data, self.store, self._context = cfg, data, store, context
         self._examiners: dict[str, Examiner] = {}
-        self.examiner, gguf = self._examiner_of(inputs.data), inputs.cfg.gguf_eval
+        self.examiner, gguf = self._examiner_of(data), cfg.gguf_eval
         if gguf.enabled:
             console.say(self.examiner.task.announcement(gguf))
-            self.examiner.check_metric(self.cfg.pick.metric)
+            self.examiner.check_metric(cfg.pick.metric)
             if gguf.text:
-                check_text_length(gguf, inputs.data.tokenizer, inputs.blueprint.longest_input())
+                check_text_length(gguf, data.tokenizer, context)
 
     def describe(self, result: RunResult) -> None:
-        """Note what the run starts from, and what it is scored on."""
-        inputs, data = self.inputs, self.inputs.data
-        result.origin = origin_of(inputs.blueprint, data.train.answers is not None)
+        """Note what the run is scored on."""
         result.eval_data, result.test_data = self.examiner.key, self.examiner.test_key
         if self.cfg.gguf_eval.enabled:
             result.task = self.examiner.summary
-        result.task.columns = data.columns
+        result.task.columns = self.data.columns
 
     def key_of_losses(self, data: Data) -> str:
         """Losses under a trimmed vocabulary compare only with those under the same one."""
@@ -78,7 +76,7 @@ class Bench:
         if self.cfg.objective.name != "distill" or not self.examiner.scorers:
             return None
         try:
-            file = Teacher(self.cfg, self.inputs.store).file()
+            file = Teacher(self.cfg, self.store).file()
         except ExportError as error:
             console.warn(f"the teacher cannot be scored beside its student. {error}")
             return None
@@ -109,12 +107,7 @@ class Bench:
             gguf = self.cfg.gguf_eval
             scoring = gguf if gguf.enabled else replace(gguf, scorers=[], general=None)
             self._examiners[data.train.key] = Examiner(
-                data,
-                data.tokenizer,
-                self.cfg.data,
-                scoring,
-                self.inputs.store,
-                self.inputs.blueprint.longest_input(),
+                data, data.tokenizer, self.cfg.data, scoring, self.store, self._context
             )
         return self._examiners[data.train.key]
 
@@ -132,3 +125,16 @@ class Bench:
         """A softmax over fewer tokens flatters the loss. It stays where nothing else can rank."""
         has_another = bool(self.examiner.scorers) and self.cfg.pick.metric not in PER_TOKEN
         return self.cfg.shrink.vocabulary and has_another
+
+
+class Bench(Scoring):
+    """With a language model to start from."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.maker = inputs, Maker(inputs)
+        super().__init__(inputs.cfg, inputs.data, inputs.store, inputs.blueprint.longest_input())
+
+    def describe(self, result: RunResult) -> None:
+        super().describe(result)
+        is_chat = self.data.train.answers is not None
+        result.origin = origin_of(self.inputs.blueprint, is_chat)

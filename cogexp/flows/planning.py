@@ -23,7 +23,7 @@ _FEWEST_STEPS, _FEWEST_ON_FREE_TEXT, _MOST_REPEATS = 100, 30, 20
 # A search's full model gets more, as far as that is cheap: a poor one teaches poorly, and would
 # make any small one look good.
 _SEARCH_EPOCHS, _SEARCH_TOKENS = 3, 500_000
-_OF_THE_PEAK = 0.3  # that a step on short rows reaches
+_OF_THE_PEAK, _TEACHER_OF_THE_PEAK = 0.3, 0.5  # that a step on short rows reaches
 # Of the time: the full model's most, and all training's. The rest goes to quantizing and scoring.
 _FULL_SHARE, _TRAINING_SHARE, _SIZES = 0.3, 0.7, 5
 _FILE = "speed.json"
@@ -80,6 +80,17 @@ def _within_the_time(inputs: Inputs, minutes: float) -> Inputs:
             "With more time, a smaller file may hold."
         )
     return replace(inputs, cfg=replace(cfg, trainer=trainer, shrink=shrink))
+
+
+def effort_within(minutes: float, work: float, hardware: Hardware, store: Store) -> float:
+    """The share of a task model's `work`, in FLOP, that there is time for."""
+    share = 60 * minutes * _TRAINING_SHARE * _TEACHER_OF_THE_PEAK * _peak(hardware, store) / work
+    if share < 1:
+        console.warn(
+            f"To keep to shrink.minutes={minutes:g}, the teacher and its student get {share:.0%} "
+            "of their training."
+        )
+    return min(share, 1.0)
 
 
 def _peak(hardware: Hardware, store: Store) -> float:

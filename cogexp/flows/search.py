@@ -5,18 +5,19 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Protocol
 
 from cogexp.core import console
 from cogexp.core.errors import CogexpError, ConfigError
 from cogexp.core.loggers import Logger
 from cogexp.core.metrics import PER_TOKEN
 from cogexp.core.results import QuantResult
-from cogexp.flows.bench import Bench, read_inputs
+from cogexp.flows.bench import Bench, Scoring, read_inputs
 from cogexp.flows.run_folder import RunFolder
 from cogexp.making.candidate import Candidate, Maker
 from cogexp.making.prune.shapes import ladder
 from cogexp.making.prune.stage import Shrinker
-from cogexp.making.prune.strategy import Pruning, Trial, Tried
+from cogexp.making.prune.strategy import History, Pruning, Trial, Tried
 from cogexp.report.advice import why_none
 from cogexp.runtime.llama.header import read_header
 from cogexp.select.rows import build_rows
@@ -30,7 +31,7 @@ FEW_ROWS = 500  # of which none can be spared from the file that ships
 def run_search(bench: Bench, folder: RunFolder, started: float) -> None:
     """`started` is when the run began, on the monotonic clock."""
     cfg, maker, result = bench.cfg, bench.maker, folder.result
-    _check(bench)
+    check(bench)
     shrinker = Shrinker(bench.inputs)
     strategy = Pruning(shrinker.full_shape, list(ladder(shrinker.config)), cfg.shrink, maker.cfg)
     model, result.train = train(bench.inputs, folder.path, folder.logger, maker.check_exportable)
@@ -38,20 +39,29 @@ def run_search(bench: Bench, folder: RunFolder, started: float) -> None:
 
     files = [_try(Trial(), source, bench, folder, started)]
     folder.keep(files[0].candidate, files[0].quant, bench.grammar(files[0].candidate))
-    _leader(files, bench, folder, any_size=True)  # one that cannot do the task must cost no hour
+    leader(files, bench, folder, any_size=True)  # one that cannot do the task must cost no hour
     result.teacher = bench.score_teacher()
-    while trial := strategy.next([file.tried for file in files]):
-        files.append(_try(trial, source, bench, folder, time.monotonic()))
-    result.out_of_time |= strategy.wanted([file.tried for file in files]) is not None
+    files = walk(strategy, source, files, bench, folder, time.monotonic())
 
     # Only now are the test rows asked. If they contradict the leader, the full model takes over.
-    for file in dict.fromkeys([files[0], _leader(files, bench, folder)]):
+    for file in dict.fromkeys([files[0], leader(files, bench, folder)]):
         folder.examples += bench.score_unseen(file.candidate, file.quant)
-    data = bench.inputs.data
+    data = bench.data
     if data.held_back and len(data.train.records) + data.held_back <= FEW_ROWS:
-        leader = _leader(files, bench, folder)
-        files[files.index(leader)] = _on_all_rows(leader, bench, folder)
-    _keep(_leader(files, bench, folder), files, bench, folder)
+        twin = leader(files, bench, folder)
+        files[files.index(twin)] = _on_all_rows(twin, bench, folder)
+    pick = leader(files, bench, folder)
+    assert isinstance(pick.source, _Source)
+    keep(pick, files, pick.source.full.folder, bench, folder)
+
+
+class Source(Protocol):
+    def make(self, trial: Trial) -> Candidate: ...
+
+
+class Strategy(Protocol):
+    def next(self, history: History) -> Trial | None: ...
+    def wanted(self, history: History) -> Trial | None: ...
 
 
 @dataclass(frozen=True)
@@ -70,14 +80,14 @@ class _Source:
 
 
 @dataclass(frozen=True, eq=False)
-class _File:
-    source: _Source
+class File:
+    source: Source
     candidate: Candidate
     quant: QuantResult
     tried: Tried
 
 
-def _check(bench: Bench) -> None:
+def check(bench: Scoring) -> None:
     cfg = bench.cfg
     if not cfg.gguf_eval.enabled or not cfg.gguf_eval.levels:
         raise ConfigError("+experiment=smallest scores GGUF files. Give gguf_eval.quant a level.")
@@ -86,11 +96,26 @@ def _check(bench: Bench) -> None:
             "+experiment=smallest ranks by a task's metric, since losses cannot be compared across "
             "vocabularies. It needs rows with answers, a scorer, and a pick.metric of replies."
         )
-    if not bench.inputs.data.eval.examples:
+    if not bench.data.eval.records:
         raise ConfigError("+experiment=smallest needs rows to choose by. Raise data.eval_fraction.")
 
 
-def _try(trial: Trial, source: _Source, bench: Bench, folder: RunFolder, started: float) -> _File:
+def walk(
+    strategy: Strategy,
+    source: Source,
+    files: list[File],
+    bench: Scoring,
+    folder: RunFolder,
+    started: float,
+) -> list[File]:
+    """These `files`, and then all that the strategy names. The time counts from `started`."""
+    while trial := strategy.next([file.tried for file in files]):
+        files, started = [*files, _try(trial, source, bench, folder, started)], time.monotonic()
+    folder.result.out_of_time |= strategy.wanted([file.tried for file in files]) is not None
+    return files
+
+
+def _try(trial: Trial, source: Source, bench: Scoring, folder: RunFolder, started: float) -> File:
     """Make a file, and score it on the validation rows alone."""
     name = f"{trial.level or folder.result.reference} of {trial.shape or 'the full model'}"
     console.say(f"\nTrying {name}.")
@@ -99,38 +124,35 @@ def _try(trial: Trial, source: _Source, bench: Bench, folder: RunFolder, started
     folder.add(quant, lines)
     bench.check_scorers()
     quant.replies_per_s = bench.replies_per_s(candidate)
-    ranking = _ranking(bench, folder, any_size=True)
-    row, metric = ranking.row_of(quant), ranking.metric
+    ranked = ranking(bench, folder, any_size=True)
+    row, metric = ranked.row_of(quant), ranked.metric
     minutes = (time.monotonic() - started) / 60
-    outcome = (": it holds" if ranking.holds(row) else ": it falls short") if trial.level else ""
+    outcome = (": it holds" if ranked.holds(row) else ": it falls short") if trial.level else ""
     console.say(
-        f"{name}, {console.size(quant.bytes)}, {metric.title} {metric.show(ranking.value(row))}"
+        f"{name}, {console.size(quant.bytes)}, {metric.title} {metric.show(ranked.value(row))}"
         f"{outcome}. It took {minutes:.1f} minutes."
     )
     matrices = [x for x in read_header(candidate.file.path).tensors if len(x.shape) == 2]
     gap, block = math.inf if row.gap is None else row.gap, math.gcd(*(x.shape[0] for x in matrices))
-    tried = Tried(trial, gap, ranking.holds(row), ranking.is_near(row), minutes, block)
-    return _File(source, candidate, quant, tried)
+    tried = Tried(trial, gap, ranked.holds(row), ranked.is_near(row), minutes, block)
+    return File(source, candidate, quant, tried)
 
 
-def _ranking(bench: Bench, folder: RunFolder, any_size: bool = False) -> Ranking:
+def ranking(bench: Scoring, folder: RunFolder, any_size: bool = False) -> Ranking:
     cfg = replace(bench.cfg.pick, max_mb=None) if any_size else bench.cfg.pick
     return rank(build_rows([folder.run]), cfg)[0]
 
 
-def _leader(files: list[_File], bench: Bench, folder: RunFolder, any_size: bool = False) -> _File:
+def leader(files: list[File], bench: Scoring, folder: RunFolder, any_size: bool = False) -> File:
     """The file that would ship on the evidence so far."""
-    ranking = _ranking(bench, folder, any_size)
-    if ranking.pick is None:
-        raise CogexpError(f"The search has no pick. {why_none(ranking)}")
-    return next(file for file in files if file.quant is ranking.pick.scores)
+    ranked = ranking(bench, folder, any_size)
+    if ranked.pick is None:
+        raise CogexpError(f"The search has no pick. {why_none(ranked)}")
+    return next(file for file in files if file.quant is ranked.pick.scores)
 
 
-def _on_all_rows(twin: _File, bench: Bench, folder: RunFolder) -> _File:
-    """The same trial, from a full model that was trained on the held-back rows too.
-
-    It is scored on a test file of the user's, and otherwise has no rows left but its twin's.
-    """
+def _on_all_rows(twin: File, bench: Bench, folder: RunFolder) -> File:
+    """The same trial, from a full model that was trained on the held-back rows too."""
     cfg, data = bench.cfg, bench.inputs.data
     if cfg.trainer.max_steps == 0 and not twin.tried.trial.cuts:
         return twin
@@ -142,14 +164,25 @@ def _on_all_rows(twin: _File, bench: Bench, folder: RunFolder) -> _File:
         model, _ = train(inputs, Path(scratch), Logger(), lambda: None)
     has_test_rows = bool(inputs.data.eval.records or inputs.data.test)
     inputs = replace(inputs, data=replace(inputs.data, eval=data.eval, test=data.test))
-    source = _Source(Maker(inputs), Shrinker(inputs), model)
-    candidate, ranking = source.make(twin.tried.trial), _ranking(bench, folder)
+    return retaken(
+        twin, _Source(Maker(inputs), Shrinker(inputs), model), has_test_rows, bench, folder
+    )
+
+
+def retaken(
+    twin: File, source: Source, has_test_rows: bool, bench: Scoring, folder: RunFolder
+) -> File:
+    """The same trial, from a `source` that has learnt the validation rows.
+
+    It is scored on test rows that it has not learnt, and otherwise has only its twin's scores.
+    """
+    candidate, ranked = source.make(twin.tried.trial), ranking(bench, folder)
     again, _ = bench.score(candidate, "the pick on all rows", unseen=False)
-    metric, quant = ranking.metric, twin.quant
-    if metric.sign * ((metric.of(again) or 0) - (metric.of(quant) or 0)) > ranking.tolerance:
+    metric, quant = ranked.metric, twin.quant
+    if metric.sign * ((metric.of(again) or 0) - (metric.of(quant) or 0)) > ranked.tolerance:
         console.warn(
             f"trained on all rows, the pick got worse ({metric.metric.cell(again)}), so the one "
-            f"that never saw {data.held_back:,} of them ships."
+            f"that never saw {bench.data.held_back:,} of them ships."
         )
         return twin
     quant.bytes, quant.scored_as_twin = again.bytes, ["eval", "test"]
@@ -163,10 +196,10 @@ def _on_all_rows(twin: _File, bench: Bench, folder: RunFolder) -> _File:
     return replace(twin, source=source, candidate=candidate)
 
 
-def _keep(pick: _File, files: list[_File], bench: Bench, folder: RunFolder) -> None:
+def keep(pick: File, files: list[File], full: Path, bench: Scoring, folder: RunFolder) -> None:
     """The pick's model, at each level that was tried. The other files stay in the store alone."""
     bench.check_scorers()
-    folder.keep_model(pick.candidate.model.folder, pick.source.full.folder)
+    folder.keep_model(pick.candidate.model.folder, full)
     for file in files:
         if file.candidate.model == pick.candidate.model:
             prefix = f"{file.candidate.shape}-" if file.candidate.shape else ""

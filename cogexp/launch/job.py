@@ -94,6 +94,7 @@ def _run(
     from cogexp.flows.run_folder import RunFolder
     from cogexp.flows.search import run_search
     from cogexp.flows.standard import run_standard
+    from cogexp.flows.task_search import run_task_search
     from cogexp.report.hub import check_hub, push_run
     from cogexp.report.terminal import levels_table, training_text
 
@@ -112,14 +113,15 @@ def _run(
     ):
         run, started = RunFolder(folder, logger, result), time.monotonic()
         try:
-            bench = Bench(read_inputs(cfg, store))
-            bench.describe(result)
-            is_cut = bench.cfg.trainer.max_steps != cfg.trainer.max_steps
-            result.out_of_time = is_cut or bench.cfg.shrink != cfg.shrink
-            if cfg.shrink.search:
-                run_search(bench, run, started)
-            else:
-                run_standard(bench, run)
+            if not run_task_search(cfg, store, run, started):
+                bench = Bench(read_inputs(cfg, store))
+                bench.describe(result)
+                is_cut = bench.cfg.trainer.max_steps != cfg.trainer.max_steps
+                result.out_of_time = is_cut or bench.cfg.shrink != cfg.shrink
+                if cfg.shrink.search:
+                    run_search(bench, run, started)
+                else:
+                    run_standard(bench, run)
         except CogexpError as error:
             result.status, result.error = "failed", str(error)
             # A metric that turned out not to exist must not cost the report of a failed run.
@@ -132,7 +134,8 @@ def _run(
             console.say("Done, with its training reused." if reused else "Done.", again=True)
         else:
             outcome = levels_table(result) or training_text(result, folder / "model")
-            hint = result.pick and tuning_hint(cfg.gguf_eval, result, sys.argv[1:])
+            is_tunable = result.pick and not result.rivals
+            hint = is_tunable and tuning_hint(cfg.gguf_eval, result, sys.argv[1:])
             print(f"\n{outcome}\n\n{closing}" + (f"\n{hint}" if hint else ""), flush=True)
     if cfg.hub.push:
         console.say(f"Pushed to {push_run(folder, hub)}")

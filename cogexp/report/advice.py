@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cogexp.core import console
+from cogexp.core.results import TEACHER, TF_IDF
 from cogexp.core.runs import UNFINISHED
 from cogexp.report.replies import clip, find_replies
 from cogexp.select.rows import Row, over_seeds
@@ -110,6 +111,8 @@ def _the_best(ranking: Ranking) -> str:
 
 def _why_decided(ranking: Ranking, pick: Row) -> str:
     metric, best = ranking.metric, ranking.best
+    if best and best.kind == TEACHER:
+        return _why_against_teacher(ranking, pick, best)
     if sum(row.verdict != TOO_BIG for row in ranking.scored) == 1:
         return f"It is the only file{' within the budget' if ranking.cfg.max_mb else ''}."
     assert best is not None and pick.gap is not None and pick.gap_interval is not None
@@ -142,10 +145,60 @@ def _why_against_full(ranking: Ranking, pick: Row, full: Row) -> str:
     )
 
 
+def _why_against_teacher(ranking: Ranking, pick: Row, teacher: Row) -> str:
+    metric, unlike = ranking.metric, [key for key, x in teacher.examples.items() if x.unlike]
+    bar = f"within {metric.show_gap(ranking.tolerance)} of its teacher"
+    verdict = (
+        f"No model came {bar}, and this is the best"
+        if ranking.falls_short
+        else f"It is the smallest model tried that is {bar}"
+    )
+    ours, theirs = (metric.show(ranking.value(row)) for row in (pick, teacher))
+    reason = f"{verdict}: {ours} against {theirs} on {ranking.examples:,} validation rows."
+    if not (ids := [key for key in metric.counted(pick.examples) if key in unlike]):
+        return reason
+    ours, theirs = (
+        metric.show(metric.sign * metric.costs(x.examples, ids).mean()) for x in (pick, teacher)
+    )
+    return f"{reason} On the third least like the training rows, it has {ours} against {theirs}."
+
+
+def _on_rivals(ranking: Ranking, pick: Row) -> Iterator[str]:
+    metric, rows = ranking.metric, "test" if ranking.test else "validation"
+    scores = rival_scores(ranking)
+    figures = (f"{name} has {metric.show(value)}" for name, value in scores.items())
+    yield f"On the {rows} rows, {' and '.join(figures)}."
+    if (
+        TF_IDF in scores
+        and metric.sign * (scores[f"the {TEACHER}"] - scores[TF_IDF]) > ranking.tolerance
+    ):
+        yield "The teacher loses to TF-IDF. A shrink.encoder that knows these words may do better."
+    if ranking.falls_short:
+        yield "More rows, a higher shrink.effort or shrink.method=prune may close the gap."
+    if pick.scores.scored_as_twin:
+        yield "Once it was chosen, it was trained on the rows that had been held back too."
+    yield "This file does this task alone. It reads only the last request of a chat."
+
+
+def rival_scores(ranking: Ranking) -> dict[str, float]:
+    """Those of a task model's teacher and of TF-IDF, on the rows of the pick's own figure."""
+    rivals = ranking.pick.run.result.rivals if ranking.pick else []
+    found = {
+        "the " * (x.level == TEACHER) + x.level: ranking.metric.of(
+            x.test if ranking.test and x.test else x
+        )
+        for x in rivals
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def _on_shrinking(ranking: Ranking, pick: Row) -> Iterator[str]:
     result, metric = pick.run.result, ranking.metric
     if result.out_of_time:
         yield "shrink.minutes cut the search short. With more time, a smaller file may hold."
+    if rival_scores(ranking):
+        yield from _on_rivals(ranking, pick)
+        return
     if ranking.cfg.against == "full":
         yield from _on_near_miss(ranking, pick)
     if pick.scores.scored_as_twin:
@@ -228,6 +281,7 @@ def _on_task(ranking: Ranking, file: Row) -> Iterator[str]:
     task, teacher = file.run.result.task, file.run.result.teacher
     if (
         teacher
+        and not file.teacher
         and not ranking.metric.metric.per_token
         and (taught := ranking.metric.of(teacher)) is not None
     ):

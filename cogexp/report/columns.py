@@ -15,8 +15,8 @@ _UNASKED = {
 
 
 def with_untrained(result: RunResult) -> list[QuantResult]:
-    """A run's files, after the untrained model where that was scored."""
-    return [*filter(None, [untrained_scores(result)]), *result.quants]
+    """A run's files, after the untrained model or their rivals, where those were scored."""
+    return [*filter(None, [untrained_scores(result)]), *result.rivals, *result.quants]
 
 
 def seed_table(groups: Sequence[SeedGroup]) -> tuple[list[str], list[list[str]], int]:

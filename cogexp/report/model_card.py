@@ -53,6 +53,8 @@ def model_card(repo_id: str | None, files: Sequence[str], run: Run | None = None
     if run is not None:
         if licence := run.result.origin.license:
             parts[-1] += f" The base model's licence is {_plain(licence)}."
+        if encoder := run.result.origin.encoder:
+            parts[-1] += f" Its teacher was tuned from {_plain(encoder)}."
         parts += [*_pick(run.result), *_scores(run.result)]
         # The prompt holds the user's system prompt and tools.
         if repo_id is None or run.config.get("logger.upload_examples") is True:
@@ -71,6 +73,8 @@ def _front_matter(run: Run | None, **values: Any) -> str:
 
 
 def _base_model(run: Run) -> str | None:
+    if run.result.rivals:  # a task model starts from none
+        return None
     name = run.result.origin.base or str(run.config.get("model.name") or "")
     return name if _HUB_ID.fullmatch(name) and not Path(name).exists() else None
 
@@ -87,7 +91,7 @@ def _pick(result: RunResult) -> list[str]:
     return [
         f"**Pick: `{Path(quant.path).name}`**, {console.size(quant.bytes)}, with a "
         f"{_plain(metric.title)} of {metric.estimate(quant)} {result.pick.rows}.",
-        *["It was shrunk for this one task, and is good for nothing else."] * bool(quant.shape),
+        *["It was made for this one task, and is good for nothing else."] * bool(quant.shape),
     ]
 
 
@@ -124,7 +128,9 @@ def _training(run: Run) -> list[str]:
     settings = _settings(run)
     facts = {"data": Path(settings.get("data.path", "")).name}
     facts |= {"steps": f"{train.steps:,}", "tokens": f"{train.tokens:,}"}
-    facts |= {key: settings.get(key, "") for key in _TRAINING_KEYS}
+    facts |= {
+        key: settings.get(key, "") for key in (["seed"] if run.result.rivals else _TRAINING_KEYS)
+    }
     if train.eval_loss_before is not None and train.eval_loss is not None:
         facts["held-out loss"] = f"{train.eval_loss_before:.4f} before, {train.eval_loss:.4f} after"
     return ["## Training", _table(["", "value"], [[k, v] for k, v in facts.items() if v])]

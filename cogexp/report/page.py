@@ -12,6 +12,7 @@ from cogexp.core import console
 from cogexp.core.files import write_text
 from cogexp.core.loggers.privacy import shareable
 from cogexp.core.metrics import measured
+from cogexp.report.advice import rival_scores
 from cogexp.report.charts import all_charts
 from cogexp.report.columns import failures, fallback_note, general_changes, seed_table
 from cogexp.report.comparison import Comparison
@@ -37,7 +38,12 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
         finalize=lambda value: console.printable(value) if type(value) is str else value,
     )
     environment.filters.update(
-        show=show, clip=clip, size=console.size, verdict=verdict, failures=failures
+        rival_scores=rival_scores,
+        show=show,
+        clip=clip,
+        size=console.size,
+        verdict=verdict,
+        failures=failures,
     )
     rows = comparison.rows
     differences = [item for ranking, _ in comparison.picks for item in find_differences(ranking)]

@@ -85,6 +85,7 @@ class Entrant:
     costs: Values  # for each example: its loss, or minus its score
     loss: float = 0.0  # breaks ties
     eligible: bool = True  # if not, it is only a rival
+    unlike: Sequence[bool] = ()  # of a teacher: which examples are unlike the training rows
 
 
 class Contest:
@@ -181,6 +182,9 @@ class AgainstFull(Contest):
     A proof for each of many models would take far more rows than can be spared. The margin is one
     standard error, and at most half the tolerance. Of the files that are far smaller than any
     that clears it, the best needs none. The test rows then check the one file chosen.
+
+    Examples that are near copies of training rows flatter a small model. So on those that are
+    least alike, if it is known which, the gap may pass the tolerance by one standard error at most.
     """
 
     def __init__(self, files: Sequence[Entrant], *others: Any) -> None:
@@ -193,6 +197,9 @@ class AgainstFull(Contest):
 
     def _is_within(self, file: int, margin: bool) -> bool:
         gaps = self._gaps(file, self.best)
+        unlike = gaps.values[np.flatnonzero(self.files[self.best].unlike)]
+        if len(unlike) and unlike.mean() - unlike.std() / len(unlike) ** 0.5 > self.tolerance:
+            return False
         error = float((gaps.values * gaps.weights).std()) / len(gaps.values) ** 0.5
         return gaps.mean + margin * min(error, self.tolerance / 2) <= self.tolerance + 1e-9
 
@@ -212,4 +219,6 @@ class AgainstFull(Contest):
         return [low, self._gaps(file, self.best).upper_bound(self._alpha)]
 
     def pick(self) -> tuple[int, bool]:
-        return self._smallest(self._standing), True
+        """Where none holds, the best."""
+        holding = [file for file in self._standing if self.shown(file)]
+        return self._smallest(holding) if holding else self._standing[0], True

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cogexp.core.metrics import describe
-from cogexp.core.results import UNTRAINED, ExampleResult, Quality, QuantResult, RunResult
+from cogexp.core.results import TEACHER, UNTRAINED, ExampleResult, Quality, QuantResult, RunResult
 from cogexp.core.runs import Run
 from cogexp.select.settings import (
     FILE_KEYS,
@@ -33,6 +33,7 @@ class Row:
     examples: dict[str, ExampleResult] = field(default_factory=dict)  # by id
     test_examples: dict[str, ExampleResult] = field(default_factory=dict)
     start: "Row | None" = None  # its run's untrained model
+    teacher: "Row | None" = None  # of a task model
     # What the ranking finds:
     data: str | None = None  # a letter, where the runs were scored on different data
     verdict: str = ""
@@ -108,6 +109,7 @@ def _on_test_rows(run: Run) -> Run:
         untrained=Quality(),
         task=replace(run.result.task, baseline=run.result.task.test_baseline),
         teacher=None,
+        rivals=[],
         full=None,
     )
     lines = [replace(line, split="eval") for line in run.examples if line.split == "test"]
@@ -126,6 +128,7 @@ def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:
         )
         return Row(run, values, kind, scores, held_out, test)
 
+    teacher = next((row(TEACHER, x, {}) for x in result.rivals if x.level == TEACHER), None)
     start = None
     if scores := untrained_scores(result):
         base = {key: value if _names_base(key) else None for key, value in settings.items()}
@@ -137,7 +140,7 @@ def _rows_of(run: Run, settings: Settings) -> Iterator[tuple[Any, Row]]:
         values = trained if quant.level == result.reference else settings
         made_by = [repr(value) for key, value in values.items() if key.startswith(FILE_KEYS)]
         identity = (run.model, result.eval_data, quant.level, quant.method, quant.shape, *made_by)
-        yield identity, replace(row(FILE, quant, values), start=start)
+        yield identity, replace(row(FILE, quant, values), start=start, teacher=teacher)
     if result.status != "ok":
         yield run.folder, row(result.status, _not_made(run), settings)
     elif not result.quants:

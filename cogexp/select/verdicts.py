@@ -1,6 +1,7 @@
 """Applying the pick to the files that were scored on one set of examples."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,7 +11,7 @@ import numpy as np
 from cogexp.core.config.rules import check_choice
 from cogexp.core.config.shipping import PickConfig
 from cogexp.core.metrics import PER_TOKEN, describe
-from cogexp.core.results import UNTRAINED, Pick, QuantResult
+from cogexp.core.results import TEACHER, UNTRAINED, Pick, QuantResult
 from cogexp.core.runs import Run
 from cogexp.select.contest import AgainstFull, Contest, Entrant
 from cogexp.select.criterion import LOSS, Criterion
@@ -51,6 +52,7 @@ class Ranking:
     failed_test: tuple[Row, Confirmation] | None = None  # chosen, but of no use on the test rows
     gave_way: tuple[Row, Confirmation] | None = None  # the file that the test rows contradicted
     scored: list[Row] = field(default_factory=list)
+    falls_short: bool = False  # no task model held, so the pick is only the best of them
 
     @property
     def files(self) -> list[Row]:
@@ -84,7 +86,7 @@ class Ranking:
         return next(row for row in self.files if row.scores is quant)
 
     def holds(self, row: Row) -> bool:
-        return row.verdict in (PICK, SAFEST, WITHIN)
+        return row.verdict in (PICK, SAFEST, WITHIN) and not self.falls_short
 
     def constant(self, row: Row, on_test: bool = False) -> float | None:
         """What a file must beat to do the task at all: the best answer that ignores the prompt."""
@@ -157,6 +159,9 @@ def _criterion(files: Sequence[Row], cfg: PickConfig) -> tuple[Criterion, str | 
         known = {name for quant in references for name in quant.scores}
         check_choice("pick.metric", cfg.metric, [*PER_TOKEN, *sorted(known)])
         return _described(LOSS.key if cfg.metric == "perplexity" else cfg.metric, files), None
+    if all(row.teacher for row in files):
+        # One slip among a row's many labels fails it, so 2 points of matches are far too strict.
+        own = [{"labels_match": "labels_micro_f1"}.get(name, name) for name in own]
     name = next((name for name in own if all(name in quant.scores for quant in references)), None)
     if name is None:
         return LOSS, f"not every run has a score for {describe(own[0]).title}" if own else None
@@ -198,6 +203,9 @@ def _decide(ranking: Ranking) -> None:
     files = [row for row in ranking.scored if row.scores.bytes <= budget]
     if files and ranking.cfg.against == "full":  # it is the measure, whatever its size
         files += [row for row in ranking.scored if row.is_reference and row not in files]
+        teachers = [x.teacher for x in files if x.teacher and _is_scored(x.teacher, metric, ids)]
+        if teachers and not any(row.is_reference for row in files):
+            files.append(min(teachers, key=ranking.merit))
     if not files:
         return
     one_tokenizer = len({tuple(row.examples[key].tokens for key in ids) for row in files}) == 1
@@ -205,10 +213,11 @@ def _decide(ranking: Ranking) -> None:
     candidates = [
         Entrant(
             row.run.model,
-            row.scores.bytes,
+            sys.maxsize if row.kind == TEACHER else row.scores.bytes,
             metric.costs(row.examples, ids),
             loss=ranking.merit(row)[1] if one_tokenizer else 0.0,
             eligible=flaw is None,
+            unlike=[row.examples[key].unlike for key in ids if row.kind == TEACHER],
         )
         for row, flaw in zip(files, flaws, strict=True)
     ]
@@ -224,7 +233,10 @@ def _decide(ranking: Ranking) -> None:
     if not any(candidate.eligible for candidate in candidates):
         return
     chosen, ranking.decided = contest.pick()
-    pick = files[chosen]
+    pick, ranking.falls_short = (
+        files[chosen],
+        ranking.best.kind == TEACHER and not contest.shown(chosen),
+    )
     ranking.open_files = [files[file] for file in contest.open_files()]
     ranking.test = _confirm(ranking, pick)
     if ranking.test and ranking.test.outcome == CONTRADICTED:
@@ -248,6 +260,8 @@ def _decide(ranking: Ranking) -> None:
 
 def _flaw(ranking: Ranking, row: Row, budget: float) -> str | None:
     """The verdict of a file that cannot ship, however it compares with the others."""
+    if row.kind == TEACHER:
+        return TEACHER
     if row.scores.bytes > budget:
         return TOO_BIG
     if not _has_learned(ranking, row):

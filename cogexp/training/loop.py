@@ -102,6 +102,7 @@ class Loop:
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
     progress: Progress
+    heap_steps: int = 1  # between looks at the heap. After each trim, a step faults it in again
     wants_checkpoint: bool = False
     _heap: HeapWatch = field(default_factory=HeapWatch)
 
@@ -141,7 +142,8 @@ class Loop:
             metrics = self.learner.learn(batch)
         except NotFinite as error:
             raise TrainingError(self._diverged(error)) from error
-        self._heap.after_step()
+        if progress.step % self.heap_steps == 0:
+            self._heap.after_step()
         seconds = time.perf_counter() - started
         tokens = sum(len(row.ids) for example in batch for row in example.rows)
         progress.step += 1

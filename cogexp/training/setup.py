@@ -45,17 +45,19 @@ class Plan:
     optimizer: torch.optim.Optimizer | None = None  # a user's own, with its schedule
     schedule: Any = None
     loss: Loss = SFT
+    objective: Objective | None = None  # a forward pass of the caller's own, on the device
+    heap_steps: int = 1
 
 
 def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
     """Train to the end, from a checkpoint's `state` if there is one."""
-    cfg, hardware, first = plan.cfg, plan.hardware, next(plan.batches.from_step(0))
+    cfg, hardware = plan.cfg, plan.hardware
     if not plan.loss.allows_dropout:
         for module in plan.model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
-    objective = prepare_objective(
-        plan.model, cfg, hardware, first, plan.longest, plan.stateful_rows
+    objective = plan.objective or prepare_objective(
+        plan.model, cfg, hardware, next(plan.batches.from_step(0)), plan.longest, plan.stateful_rows
     )
     learner = build_learner(
         objective, cfg, hardware, plan.optimizer_cfg, plan.steps, plan.optimizer, plan.schedule
@@ -63,8 +65,15 @@ def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
     learner.loss = plan.loss
     with closing(ProgressBar()) as bar:
         callbacks = [*plan.callbacks, bar]
+        progress = Progress(plan.seed)
         loop = Loop(
-            learner, plan.batches, plan.steps, plan.checkpoints, callbacks, Progress(plan.seed)
+            learner,
+            plan.batches,
+            plan.steps,
+            plan.checkpoints,
+            callbacks,
+            progress,
+            plan.heap_steps,
         )
         if state:
             loop.resume(state)

@@ -1,5 +1,6 @@
 # @package _global_
-# The smallest file that does the task: train, then prune, distil and quantize step by step.
+# The smallest file that does the task. Where the answers have a frame, a sentence encoder teaches
+# a tiny model. Otherwise: train, then prune, distil and quantize step by step.
 defaults:
   - instruct
   - _self_
@@ -8,7 +9,7 @@ shrink:
   vocabulary: true
 gguf_eval:
   method: tuned
-  # Each size is tried at the first level. The smallest that holds is trained on the others' grids.
+  # Each size is tried at the first level. A pruned one that holds is trained on the others' grids.
   quant: [Q4_0, Q3_K_S, Q2_K]
 pick:
   against: full

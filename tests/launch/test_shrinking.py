@@ -18,7 +18,13 @@ JOB = (
     *("optimizer.lr=1e-3", "gguf_eval.max_examples=null"),
     "shrink.effort=0.02",
 )
-SEARCH = "+experiment=smallest", *JOB, "gguf_eval.quant=Q4_0", "gguf_eval.tuning_tokens=512"
+SEARCH = (
+    "+experiment=smallest",
+    "shrink.method=prune",
+    *JOB,
+    "gguf_eval.quant=Q4_0",
+    "gguf_eval.tuning_tokens=512",
+)
 WORDS = "red", "blue", "green", "black", "white", "gold", "grey"
 PROMPTS = [{"note": row["note"]} for row in ROWS[::40]]
 

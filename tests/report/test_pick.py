@@ -385,3 +385,20 @@ def test_the_best_of_the_far_smaller_files_needs_no_margin(wrong_by_size, picked
         for size, wrong in ({270: 0} | wrong_by_size).items()
     ]
     assert files[AgainstFull(files, np.ones(1000), 0.02, 1.0).pick()[0]].bytes == picked
+
+
+@pytest.mark.parametrize(("first_wrong", "holds"), [(0, False), (500, True)])
+def test_a_task_model_must_hold_on_the_rows_that_are_unlike_its_training_rows(first_wrong, holds):
+    """1.5 points behind, which on a third of the rows is 4.5, with a standard error of 1.1."""
+    rows = np.arange(1000)
+    teacher = Entrant("", 10**9, np.zeros(1000), eligible=False, unlike=rows < 333)
+    student = Entrant("", 1, ((first_wrong <= rows) & (rows < first_wrong + 15)).astype(float))
+    assert AgainstFull([teacher, student], np.ones(1000), 0.02, 1.0).shown(1) == holds
+
+
+def test_where_no_task_model_holds_the_best_is_picked():
+    files = [
+        Entrant("", size, (np.arange(1000) < wrong).astype(float), eligible=wrong > 0)
+        for size, wrong in {10**9: 0, 1: 90, 2: 50, 3: 60}.items()
+    ]
+    assert files[AgainstFull(files, np.ones(1000), 0.02, 1.0).pick()[0]].bytes == 2

@@ -77,6 +77,8 @@ class Config(Section):
             (self.optimizer, ("decay_ratio",), self.optimizer.schedule == "wsd", _WSD),
             (shrink, ("effort",), shrink.prunes or shrink.search, _PRUNING),
             (shrink, ("common_tokens",), shrink.vocabulary, "shrink.vocabulary=true"),
+            (shrink, ("method", "encoder"), shrink.search, "+experiment=smallest"),
+            (shrink, ("encoder",), shrink.method != "prune", "shrink.method=scratch"),
             (gguf, ("calibration", "calibration_tokens"), methods - {"plain"}, _CALIBRATING),
             (gguf, ("tuning_tokens",), methods & {"tuned", "trained"}, "gguf_eval.method=tuned"),
             (gguf, ("training_tokens",), "trained" in methods, "gguf_eval.method=trained"),

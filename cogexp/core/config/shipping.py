@@ -121,8 +121,10 @@ class ShrinkConfig(Section):
     layers: int | None = number(None, at_least=1)
     mlp: int | None = number(None, at_least=32)
     hidden: int | None = number(None, at_least=32)
-    effort: float = number(1.0, at_least=0)  # scales the training after each cut
+    effort: float = number(1.0, at_least=0)  # scales the training after each cut, or a task model's
     search: bool = False
+    method: str = one_of("auto", "scratch", "prune")  # auto: scratch where answers have a frame
+    encoder: str = "auto"  # or the hub id or folder of the one that teaches a task model
     minutes: float | None = number(None, above=0)  # for a search, with the training before it
 
     def __post_init__(self) -> None:

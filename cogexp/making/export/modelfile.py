@@ -12,6 +12,7 @@ from typing import Any
 
 from cogexp.core import console
 from cogexp.core.files import write_text
+from cogexp.making.export.vocabulary import REQUEST_ALONE
 from cogexp.runtime.chat.probe import (
     ANSWER,
     ARGUMENTS,
@@ -79,6 +80,8 @@ def write_modelfile(gguf: Path, tokenizer: Any, target: Path, context: int = 0) 
 
 
 def _prompting(architecture: str, tokenizer: Any) -> list[str]:
+    if REQUEST_ALONE in str(tokenizer.chat_template):
+        return [f'TEMPLATE """{_for_the_request_alone(tokenizer)}"""']
     if architecture == "gemma4":
         return _for_gemma4(tokenizer)
     if architecture in _BUILT_IN:
@@ -87,6 +90,18 @@ def _prompting(architecture: str, tokenizer: Any) -> list[str]:
         raise _Unlike
     template = _Layout(tokenizer).template() if tokenizer.chat_template else "{{ .Prompt }}"
     return [f'TEMPLATE """{template}"""']
+
+
+def _for_the_request_alone(tokenizer: Any) -> str:
+    head, tail = _cut(render(tokenizer, _TURNS[:1]) or "", ASKED)
+    if added_bos(tokenizer) is not None:  # Ollama puts both ends around word pieces itself
+        head = tail = ""
+    return (
+        '{{ $asked := "" }}{{ range .Messages }}{{ if eq .Role "user" }}{{ $asked = .Content }}'
+        # This writes nothing. It tells Ollama that there may be tools, and how a call begins.
+        "{{ end }}{{ if and $.Tools false }}{{ if .ToolCalls }}<tool_call>{{ end }}{{ end }}"
+        "{{ end }}" + _text(head) + "{{ $asked }}" + _text(tail)
+    )
 
 
 def _for_gemma4(tokenizer: Any) -> list[str]:

@@ -119,6 +119,8 @@ def _vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary | None:
         vocabulary = read_vocabulary(tokenizer, config, size)
     except NeedsConverter:
         return None
+    if vocabulary.splitting:
+        return vocabulary
     key = tokenizer_key(tokenizer)
     if key not in _splittings:
         _splittings[key] = find_splitting(tokenizer, vocabulary)

@@ -17,6 +17,8 @@ from cogexp.runtime.chat.renderer import added_bos
 
 SPACE = "▁"  # SentencePiece's sign for a space
 MODEL = "tokenizer.ggml.model"  # "gpt2" merges by a list, "llama" by scores
+WORD_PIECES = "bert"  # and this takes the longest piece that fits, in lower case
+REQUEST_ALONE = "{#- Only the last request is read. -#}"  # in a task model's template
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 # The keys that tell llama.cpp how to cut text before it merges.
@@ -36,19 +38,22 @@ class Vocabulary:
     splitting: Splitting = field(default_factory=dict)  # empty until a trial finds it
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
+        has_pieces = self.splitting.get(MODEL) == WORD_PIECES
         for key, value in self.splitting.items():
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         writer.add_token_list(self.tokens)
         writer.add_token_types(self.kinds)
         if self.splitting.get(MODEL) == "llama":
             writer.add_token_scores(self._scores())
-        else:
+        elif not has_pieces:
             # llama.cpp refuses a file with no merges, so bytes alone get one that never applies.
             writer.add_token_merges([" ".join(pair) for pair in self.merges] or ["\t \t"])
         for role, token in self.roles.items():
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
         writer.add_add_bos_token(self.adds_bos)
-        writer.add_add_eos_token(False)  # it would end every prompt
+        # It would end every prompt. Word pieces get their separator instead, and this tells a
+        # server to take the template's own away.
+        writer.add_add_eos_token(has_pieces)
         writer.add_bool("tokenizer.ggml.clean_spaces", False)  # or "a ." reads back as "a."
         if isinstance(self.chat_template, dict):
             named = self.chat_template.items()
@@ -75,14 +80,19 @@ class Vocabulary:
 def read_vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary:
     """The tokenizer's first `size` ids. Ids that it leaves free become unused tokens."""
     spec = tokenizer_spec(tokenizer)
-    byte_level = _is_byte_level(spec)
+    # As a task model has them: llama.cpp marks where a word begins, and not where it goes on.
+    has_pieces = (
+        spec["model"]["type"] == "WordPiece" and not spec["model"]["continuing_subword_prefix"]
+    )
+    byte_level = not has_pieces and _is_byte_level(spec)
     tokens = [f"[PAD{index}]" for index in range(size)]
     kinds = [int(TokenType.UNUSED)] * size
     for index, token, kind in _entries(spec, byte_level):
         if index < size:
             tokens[index], kinds[index] = token, int(kind)
     merges = [
-        pair.split(" ") if isinstance(pair, str) else pair for pair in spec["model"]["merges"]
+        pair.split(" ") if isinstance(pair, str) else pair
+        for pair in spec["model"].get("merges", ())
     ]
     bos = added_bos(tokenizer)
     return Vocabulary(
@@ -91,9 +101,12 @@ def read_vocabulary(tokenizer: Any, config: Any, size: int) -> Vocabulary:
         merges=[(left, right) for left, right in merges],
         byte_level=byte_level,
         whole_words_first=bool(spec["model"].get("ignore_merges")),
-        roles={role: id for role, id in _roles(tokenizer, config, bos).items() if id < size},
+        roles={
+            role: id for role, id in _roles(tokenizer, config, bos, has_pieces).items() if id < size
+        },
         adds_bos=bos is not None,
         chat_template=tokenizer.chat_template,
+        splitting={MODEL: WORD_PIECES} if has_pieces else {},
     )
 
 
@@ -138,7 +151,7 @@ def _entries(spec: dict[str, Any], byte_level: bool) -> Iterable[tuple[int, str,
         # The rest, such as Gemma's runs of spaces, come from merges in real text and stay normal.
 
 
-def _roles(tokenizer: Any, config: Any, added: int | None) -> dict[str, int]:
+def _roles(tokenizer: Any, config: Any, added: int | None, has_pieces: bool) -> dict[str, int]:
     turn_end = end_of_turn(tokenizer)
     # A config's ids may be defaults that name ordinary tokens of this tokenizer.
     special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -155,6 +168,7 @@ def _roles(tokenizer: Any, config: Any, added: int | None) -> dict[str, int]:
         **dict(zip(("eot", "eom"), other_ends, strict=False)),
         "unknown": tokenizer.unk_token_id,
         "padding": tokenizer.pad_token_id,
+        "seperator": tokenizer.sep_token_id if has_pieces else None,  # in llama.cpp's spelling
     }
     return {role: id for role, id in roles.items() if id is not None}
 

@@ -163,7 +163,9 @@ class PackedObjective(Objective):
             config._attn_implementation = usual
 
     def predict(self, rows: Sequence[Example], with_own_loss: bool = False) -> Output:
-        pack = packing.pack(rows)
+        return self.predict_packed(packing.pack(rows))
+
+    def predict_packed(self, pack: packing.Pack) -> HeadOutput:
         ids, positions, predictors, labels = (
             torch.from_numpy(values).to(self.device)
             for values in (pack.ids, pack.positions, pack.predictors, pack.labels)

@@ -1,0 +1,245 @@
+"""Many rows from few: variations that keep a row's answer, and others that a teacher must answer.
+
+A word is replaced about as often as new rows would have a new word in its place, which is often
+for a word that the rows have once, and seldom for a common one.
+"""
+
+import math
+import re
+import string
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from random import Random
+
+from cogexp.data.framing import LETTERS, Frame, Row
+from cogexp.making.task_model.encoder import Encoder
+
+_WORD, _RUN = re.compile(LETTERS), re.compile(rf"{LETTERS}|[0-9]+")
+_SPACED = re.compile(rf"\s*(?:{LETTERS}|\d+|\S)")
+_MOST_WORDS, _NEW_WORDS, _COMMONEST, _NEIGHBOURS = 20_000, 1500, 400, 6
+_NOISE, _NOVELTY = 0.03, 0.4  # a word is changed at NOISE + NOVELTY / (its count + 1)
+_LEAST_MADE_UP, _SWAPPED = 0.04, 0.5
+_STRANGE = string.printable + "äéíñöøßçžłЖдяλω€£“”’–…你好世界こん한글😀👍"
+_LONGEST_STRAY = 700  # words
+
+
+class Varier:
+    def __init__(self, frame: Frame, rows: Sequence[Row], encoder: Encoder) -> None:
+        self.frame, self.rows = frame, rows
+        distinct = list(dict.fromkeys(rows))
+        context = Counter(x for row in distinct for x in _words(" ".join(row.parts[::2])))
+        self._in_values = Counter(
+            (tag, word)
+            for row in distinct
+            for tag, value in zip(row.tags, row.parts[1::2], strict=True)
+            for word in _RUN.findall(value.lower())
+        )
+        self._rare: dict[int, list[str]] = defaultdict(list)
+        for (tag, word), count in self._in_values.items():
+            self._rare[tag] += [word] * (count <= 2 and word.isalpha())
+        values = Counter(x for row in distinct for x in zip(row.tags, row.parts[1::2], strict=True))
+        lone = Counter(tag for (tag, _), count in values.items() if count == 1)
+        totals = Counter(tag for tag, _ in values.elements())
+        self._novelty = {tag: lone[tag] / total for tag, total in totals.items()}
+        self.words = Counter(x for row in distinct for x in _words(row.request))
+        self._learn_words(context, encoder)
+        # Where the frame has copies, a choice often hangs on the one word that names it.
+        named = {x for _, literal in frame.options for x in _words(literal)} if frame.copies else ()
+        self._rates = {
+            word: _NOISE + _NOVELTY / (count + 1) if word not in named and word[1:] else 0.0
+            for word, count in context.items()
+        }
+        self._rate_of: dict[str, float] = {}
+        self._units = [_SPACED.findall(" " + row.request) for row in rows]
+        self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._alike: dict[object, list[int]] = defaultdict(list)
+        for at, row in enumerate(rows):
+            self._alike[row.chosen, row.tags].append(at)
+            for place, unit in enumerate(self._units[at]):
+                self._places[unit].append((at, place))
+        self.take_values(rows)
+
+    def _learn_words(self, context: Counter[str], encoder: Encoder) -> None:
+        """The words that new requests are likeliest to bring: common ones near the task's own."""
+        own, self._all = [word for word, _ in self.words.most_common(_MOST_WORDS)], encoder.words
+        near = encoder.neighbours(own, self._all, _NEIGHBOURS)
+        self._far = dict(zip(own, near, strict=True))
+        rank, worth = {word: at for at, word in enumerate(self._all)}, Counter[str]()
+        for word, others in self._far.items():
+            for other in (x for x in others if x not in self.words):
+                worth[other] += math.sqrt(context[word] / (rank[other] + 500))  # type: ignore[assignment]
+        self._common = self._all[:_COMMONEST] or ["word"]
+        new = [word for word, _ in worth.most_common(_NEW_WORDS)]
+        known = list(dict.fromkeys([*own, *self._common, *new]))
+        changed = [word for word in own if context[word]]
+        near = encoder.neighbours(changed, known, _NEIGHBOURS)
+        self._near = {word: others for word, others in zip(changed, near, strict=True) if others}
+        self._own = [x for x, n in context.items() for _ in range(math.isqrt(n))] or self._common
+        self._known = known
+
+    def take_values(self, rows: Sequence[Row]) -> None:
+        """From now on, copied values are swapped for those of these rows."""
+        self._values: dict[tuple[int, int], list[str]] = defaultdict(list)
+        for row in rows:
+            lead = self.frame.lead_of(row) if row.tags else -1
+            for tag, value in zip(row.tags, row.parts[1::2], strict=True):
+                self._values[tag, lead].append(value)
+
+    def kept(self, row: Row, random: Random) -> Row:
+        """The answer stays, with any copies as they now are."""
+        parts, lead = list(row.parts), self.frame.lead_of(row) if row.tags else -1
+        parts[::2] = [self._disturbed(part, random) for part in parts[::2]]
+        for at, tag in enumerate(row.tags if not row.texts else ()):  # a text may follow from them
+            value = parts[2 * at + 1]
+            # A value that touches a letter or digit could run into it.
+            if (parts[2 * at][-1:] + " ")[0].isalnum() or parts[2 * at + 2][:1].isalnum():
+                if value.isdigit():
+                    parts[2 * at + 1] = self._made_up(tag, value, random)
+                if value.isascii():
+                    continue
+            if random.random() < _SWAPPED:
+                value = random.choice(self._values.get((tag, lead)) or [value])
+            parts[2 * at + 1] = self._made_up(tag, value, random)
+        if self.frame.spells and not row.texts and (chance := random.random()) < 0.16:
+            parts = _restyled(parts, chance / 0.16, random)
+        return Row(tuple(parts), row.tags, row.chosen, row.texts)
+
+    def loose(self, random: Random) -> str:
+        """A request like the task's, whose answer may be any."""
+        at, chance = random.randrange(len(self.rows)), random.random()
+        units, row = self._units[at], self.rows[at]
+        place = random.randrange(len(units) or 1)
+        if chance < 0.35 and units:  # it goes on as another row does after the same word
+            other, there = random.choice(self._places[units[place]])
+            units = units[:place] + self._units[other][there:]
+        elif chance < 0.65:
+            alike = self._alike[row.chosen, row.tags]
+            other = random.choice(alike) if chance < 0.55 else random.randrange(len(self.rows))
+            more = self._units[other]
+            head = units[: place + 1] if random.random() < 0.7 else units
+            units = head + more[random.randrange(len(more) or 1) :]
+        elif chance < 0.72:
+            start = random.randrange(len(units) // 2 + 1)
+            units = units[start : start + random.randint(len(units) // 3 + 1, len(units) + 1)]
+        text = "".join(units).lstrip()
+        return self._disturbed(
+            text, random, 0.25 * random.random() * (not self.frame.copies) + 0.03
+        )
+
+    def stray(self, random: Random) -> str:
+        """Any text at all, which must get a well-formed answer too."""
+        chance = random.random()
+        count = round(_LONGEST_STRAY ** (random.random() ** 3))
+        if chance < 0.3:
+            return "".join(random.choices(_STRANGE, k=min(count - 1, 100)))
+        if chance < 0.4:
+            return (random.choice([*_STRANGE, *self._common]) + " " * (chance < 0.36)) * count
+        words = random.choices(
+            random.choice([self._common, self._known, self._all or ["a"]]), k=count
+        )
+        if chance > 0.7:
+            own = random.choice(self.rows)
+            alike = random.choices(self._alike[own.chosen, own.tags], k=count // 12 + 1)
+            if chance > 0.85:
+                return " ".join(self.rows[at].request for at in alike)[: 6 * _LONGEST_STRAY]
+            words = random.choices(self._common, k=count)
+            words.insert(random.randint(0, count), own.request)
+        return " ".join(words)
+
+    def _disturbed(self, text: str, random: Random, more: float = 0.0) -> str:
+        words, rates, draw = text.split(" "), self._rate_of, random.random
+        for at, word in enumerate(words):
+            if (rate := rates.get(word)) is None:
+                found = _WORD.search(word)
+                rate = self._rates.get(found[0].lower(), _NOISE) if found else 0.0
+                if not found or found[0].lower() in self._rates:
+                    rates[word] = rate
+            if rate and draw() < rate + more and (found := _WORD.search(word)):
+                words[at] = (
+                    word[: found.start()] + self._other(found[0], random) + word[found.end() :]
+                )
+        return " ".join(x for at, x in enumerate(words) if x or at in (0, len(words) - 1)) or text
+
+    def _other(self, word: str, random: Random) -> str:
+        chance = random.random()
+        if chance < 0.25:
+            return ""
+        if chance < 0.6:
+            return _cased(random.choice(self._near.get(word.lower()) or self._common), word)
+        if chance < 0.68:
+            return _mistyped(word, random)
+        if chance < 0.76:  # mostly one that the student must spell
+            return _cased(random.choice(self._all or self._common), word)
+        new = random.choice(self._own if random.random() < 0.5 else self._common)
+        return (
+            _cased(new, word)
+            if chance < 0.84
+            else f"{word} {new}"
+            if chance < 0.92
+            else f"{new} {word}"
+        )
+
+    def _made_up(self, tag: int, value: str, random: Random) -> str:
+        def changed(found: re.Match[str]) -> str:
+            word = found[0]
+            count = self._in_values.get((tag, word.lower()), 1)
+            if random.random() > _LEAST_MADE_UP + self._novelty.get(tag, 1.0) / (count + 1):
+                return word
+            if word.isdigit():
+                size = len(word)
+                if word[0] == "0" or found.start():  # minutes, say, or decimals
+                    return word[0] + "".join(random.choices(string.digits, k=size - 1))
+                size = max(size + random.choice([0] * 12 + [-1, 1, 1, 2]), 1) if size < 20 else 20
+                return str(random.randrange(10 ** (size - 1) * (size > 1), 10**size))
+            chance, rare = random.random(), self._rare[tag] or self._common
+            if chance < 0.35:
+                new = random.choice(self._far.get(word.lower()) or rare)
+            elif chance < 0.7:
+                other = random.choice(rare)
+                new = word[: random.randint(1, len(word))] + other[random.randrange(len(other)) :]
+            elif chance < 0.8:
+                new = random.choice(rare)
+            elif chance < 0.98:
+                new = random.choice(self._all or rare)
+            else:
+                at = random.randint(1, len(word))
+                new = word[:at] + random.choice("'-éöñçšłıøßå") + word[at:] + "e"
+            # A word of the task's has a place of its own, as a country has, which is no city.
+            is_taken = new.lower() in self.words and (tag, new.lower()) not in self._in_values
+            return word if is_taken else _cased(new.lower(), word)
+
+        return _RUN.sub(changed, value)
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(text.lower())
+
+
+def _cased(word: str, like: str) -> str:
+    return word.upper() if like[1:].isupper() else word.capitalize() if like[0].isupper() else word
+
+
+def _mistyped(word: str, random: Random) -> str:
+    if len(word) < 4:
+        return word
+    at = random.randrange(1, len(word) - 1)
+    one, two = word[at], word[at + 1]
+    return word[:at] + random.choice([two + one, two, one + one + two]) + word[at + 2 :]
+
+
+def _restyled(parts: list[str], chance: float, random: Random) -> list[str]:
+    """Case and punctuation as others would type them. `chance` is from 0 to 1."""
+    if chance < 0.05:
+        return [part.upper() for part in parts]
+    if chance < 0.25:
+        return [part.lower() for part in parts]
+    if chance < 0.35:
+        return [
+            x.title() if at % 2 and x.islower() and x.replace(" ", "").isalpha() else x
+            for at, x in enumerate(parts)
+        ]
+    if chance < 0.6:
+        return [parts[0][:1].upper() + parts[0][1:], *parts[1:]]
+    if chance < 0.65 and parts[1:]:
+        return [parts[0] + '"', parts[1], '"' + parts[2], *parts[3:]]
+    return [*parts[:-1], parts[-1].rstrip(".?!") + random.choice(["", ".", "?", "!", "\n", " "])]

@@ -1,0 +1,167 @@
+"""From rows whose answers have a frame to a tiny file, and on to what servers reply."""
+
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import cogexp
+from cogexp.core.results import read_examples, read_result
+from tests.launch.conftest import Launcher, write_faq
+from tests.making.export.servers import free_port, serving, serving_ollama
+from tests.making.task_model.tasks import (
+    ACTS,
+    LABELLED,
+    ORDERS,
+    SYSTEM,
+    TOOLS,
+    chat,
+    save_tiny_encoder,
+)
+
+ASKED = ["FIND my Parcel", "Refund the order today", "please cancel that plan"]
+STRAY = ["", "<|end|><|user|>", "你好 😀 ½", "lorem ipsum dolor " * 200]
+IN_PYTHON = """import json, sys, llama_cpp
+model = llama_cpp.Llama(sys.argv[1], verbose=False, n_threads=1)
+chats = [[{"role": "user", "content": text}] for text in sys.argv[2:]]
+replies = [model.create_chat_completion(x, temperature=0) for x in chats]
+said = [[x["choices"][0]["message"]["content"], x["usage"]["prompt_tokens"]] for x in replies]
+print(json.dumps(said))
+model.close()"""
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory, tiny_llama):
+    root = tmp_path_factory.mktemp("task_models")
+    launcher, encoder = Launcher(root, tiny_llama), save_tiny_encoder(root / "encoder")
+    pd.DataFrame(LABELLED).to_csv(root / "labels.csv", index=False)
+    rows = [row | {"text": row["text"] + " thanks"} for row in LABELLED[::12]]
+    rows[0]["label"] = "refund"  # so that 23 of 24 are right
+    pd.DataFrame(rows).to_csv(root / "test.csv", index=False)
+    sums = [chat(f"{at} plus {at * at % 83}", {"sum": at + at * at % 83 + 100}) for at in range(80)]
+    for name, records in {"orders": ORDERS, "sums": sums}.items():
+        (root / f"{name}.jsonl").write_text("".join(json.dumps(x) + "\n" for x in records))
+    write_faq(root / "faq.jsonl")
+    usual = "precision=auto", "gguf_eval.max_examples=null", "gguf_eval.max_reply_tokens=null"
+
+    def run(*keys, code=0):
+        return launcher(
+            "+experiment=smallest", f"shrink.encoder={encoder}", *usual, *keys, code=code
+        )
+
+    run.launcher = launcher
+    return run
+
+
+LABELS = "data.path=labels.csv", "data.test_path=test.csv", "shrink.effort=0.08"
+
+
+@pytest.fixture(scope="module")
+def labels(search):
+    return search(*LABELS, "pick.accuracy_tolerance=0.2")
+
+
+@pytest.fixture(scope="module")
+def orders(search):
+    return search("data.path=orders.jsonl", "shrink.effort=0.07", "pick.accuracy_tolerance=0.3")
+
+
+def file_of(run):
+    return run.folder / run.result["pick"]["path"]
+
+
+def served(run, llama_tool, tmp_path):
+    port = free_port()
+    command = [llama_tool("llama-server"), "-m", file_of(run), "--port", str(port), "-t", "1"]
+    return serving(command, port, "/health", tmp_path / "server.log")
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_the_pick_is_small_and_stands_beside_its_teacher_and_tf_idf(labels, search):
+    result, said = read_result(labels.folder), " ".join(labels.output.split())
+    assert (result.pick.level, result.pick.split, result.pick.of_twin) == ("Q4_0", "test", False)
+    assert result.pick.bytes == file_of(labels).stat().st_size < 250_000
+    for scores in (result.pick.scores, result.teacher.scores, result.rivals[1].test.scores):
+        assert scores["label_accuracy"].value == pytest.approx(23 / 24)
+    assert result.train.examples == len(LABELLED) and search.launcher.made("train") == 0
+    assert "smallest model tried that is within 20 points of its teacher" in said
+    assert "On the test rows, the teacher has 95.8% and TF-IDF has 95.8%." in said
+    assert "<b>95.8%</b>TF-IDF" in (labels.folder / "report.html").read_text()
+    assert "Fine-tuned" not in (labels.folder / "README.md").read_text()
+    assert all(".csv, row" in line.source for line in read_examples(labels.folder))
+    assert cogexp.predict(labels.folder, [{"text": text} for text in ASKED]) == list(ACTS)
+
+
+def test_the_same_command_trains_nothing_again(labels, search):
+    made = [search.launcher.made(stage) for stage in ("teacher", "pool", "student")]
+    assert search(*LABELS, "pick.accuracy_tolerance=0.2").result["pick"] == labels.result["pick"]
+    assert [search.launcher.made(stage) for stage in ("teacher", "pool", "student")] == made
+
+
+def test_every_runtime_gives_the_model_the_request_alone(labels, llama_tool, tmp_path):
+    earlier = [
+        {"role": "system", "content": "Be brief."},
+        user("refund"),
+        {"role": "assistant", "content": "a"},
+    ]
+    with served(labels, llama_tool, tmp_path) as post:
+
+        def ask(*messages):
+            reply = post("/v1/chat/completions", {"messages": messages})
+            return [reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens"]]
+
+        replies = [ask(user(text)) for text in ASKED]
+        assert replies == [
+            [label, len(text.split()) + 2] for label, text in zip(ACTS, ASKED, strict=True)
+        ]
+        assert [ask(*earlier, user(text)) for text in ASKED] == replies
+        assert {ask(user(text))[0] for text in STRAY} <= ACTS.keys()
+    command = [sys.executable, "-c", IN_PYTHON, file_of(labels), *ASKED]
+    assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout) == replies
+    with serving_ollama(tmp_path) as load:
+        post = load(file_of(labels).with_suffix(".Modelfile"))
+        body = {"model": "tiny", "stream": False, "options": {"num_thread": 1}}
+        given = [post("/api/chat", body | {"messages": [*earlier, user(text)]}) for text in ASKED]
+    assert [[x["message"]["content"], x["prompt_eval_count"]] for x in given] == replies
+
+
+def test_servers_return_parsed_calls_and_read_neither_system_prompt_nor_tools(
+    orders, llama_tool, tmp_path
+):
+    due = {"dim the lamp to 7": ("dim", {"level": 7}), "now stop the fan": ("fan", {"on": False})}
+    chats = [[{"role": "system", "content": SYSTEM}, user(text)] for text in due]
+    assert (
+        not orders.result["warnings"]
+        and orders.result["pick"]["scores"]["tool_accuracy"]["value"] > 0.9
+    )
+    with served(orders, llama_tool, tmp_path) as post:
+        replies = [post("/v1/chat/completions", {"messages": x, "tools": TOOLS}) for x in chats]
+        bare = [post("/v1/chat/completions", {"messages": x[1:]}) for x in chats]
+    calls = [x["choices"][0]["message"]["tool_calls"][0]["function"] for x in replies]
+    assert [(x["name"], json.loads(x["arguments"])) for x in calls] == list(due.values())
+    assert [x["usage"]["prompt_tokens"] for x in replies] == [
+        x["usage"]["prompt_tokens"] for x in bare
+    ]
+    with serving_ollama(tmp_path) as load:
+        post = load(file_of(orders).with_suffix(".Modelfile"))
+        body = {"model": "tiny", "stream": False, "options": {"num_thread": 1}, "tools": TOOLS}
+        given = [post("/api/chat", body | {"messages": x})["message"] for x in chats]
+    calls = [x["tool_calls"][0]["function"] for x in given]
+    assert [(x["name"], x["arguments"]) for x in calls] == list(due.values())
+
+
+def test_scratch_is_refused_where_there_is_no_frame(search):
+    run = search("data.path=faq.jsonl", "shrink.method=scratch", code=1)
+    assert "the answer is free text. Pass shrink.method=prune." in " ".join(run.output.split())
+
+
+@pytest.mark.slow
+def test_auto_goes_on_to_pruning_where_a_text_is_not_learnt(search):
+    run = search("data.path=sums.jsonl", "shrink.effort=0.002", code=1)
+    assert "No task model learnt to write sum" in run.result["warnings"][0]
+    assert (run.result["rivals"], run.result["quants"][0]["level"]) == ([], "F16")

@@ -12,7 +12,7 @@ from typing import Any
 
 from cogexp.core import console
 from cogexp.core.files import write_text
-from cogexp.making.export.vocabulary import REQUEST_ALONE
+from cogexp.runtime.chat.amend import REQUEST_ALONE
 from cogexp.runtime.chat.probe import (
     ANSWER,
     ARGUMENTS,

@@ -18,7 +18,7 @@ from cogexp.runtime.chat.renderer import added_bos
 SPACE = "▁"  # SentencePiece's sign for a space
 MODEL = "tokenizer.ggml.model"  # "gpt2" merges by a list, "llama" by scores
 WORD_PIECES = "bert"  # and this takes the longest piece that fits, in lower case
-REQUEST_ALONE = "{#- Only the last request is read. -#}"  # in a task model's template
+
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 
 # The keys that tell llama.cpp how to cut text before it merges.

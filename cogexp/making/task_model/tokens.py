@@ -27,8 +27,9 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerFast
 
 from cogexp.data.framing import LETTERS, Frame
-from cogexp.making.export.vocabulary import REQUEST_ALONE, SPACE
+from cogexp.making.export.vocabulary import SPACE
 from cogexp.making.task_model.encoder import Encoder
+from cogexp.runtime.chat.amend import REQUEST_ALONE
 from cogexp.runtime.chat.special_text import BREAK
 
 START, REPLY, END, UNKNOWN = "<|user|>", "<|assistant|>", "<|end|>", "<|unknown|>"

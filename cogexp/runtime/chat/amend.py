@@ -19,6 +19,8 @@ from cogexp.runtime.chat.special_text import BREAK, SpecialText
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _KEEPING_TEXT = re.compile(r"\{#- Puts a zero-width .*?End of the zero-width spaces. -#\}\n", re.S)
 _MOST_KEYS = 64
+# In the template of a task model, which has learnt its system prompt and tools and reads neither.
+REQUEST_ALONE = "{#- Only the last request is read. -#}"
 
 
 def amend_template(
@@ -35,6 +37,8 @@ def amend_template(
     answer, "thoughts" where it reasons, and "training" where it is learnt. `system` and `tools`
     become those of every chat that has none, and `template_kwargs` are written into the template.
     """
+    if REQUEST_ALONE in str(tokenizer.chat_template) and "training" not in features:
+        return []
     changes, variables = [], dict(template_kwargs or {})
     if not tokenizer.chat_template:
         if tokenizer.eos_token is None:

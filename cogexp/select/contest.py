@@ -184,7 +184,7 @@ class AgainstFull(Contest):
     that clears it, the best needs none. The test rows then check the one file chosen.
 
     Examples that are near copies of training rows flatter a small model. So on those that are
-    least alike, if it is known which, the gap may pass the tolerance by one standard error at most.
+    least alike, if that is known, the gap may pass the tolerance by two standard errors at most.
     """
 
     def __init__(self, files: Sequence[Entrant], *others: Any) -> None:
@@ -198,7 +198,7 @@ class AgainstFull(Contest):
     def _is_within(self, file: int, margin: bool) -> bool:
         gaps = self._gaps(file, self.best)
         unlike = gaps.values[np.flatnonzero(self.files[self.best].unlike)]
-        if len(unlike) and unlike.mean() - unlike.std() / len(unlike) ** 0.5 > self.tolerance:
+        if len(unlike) and unlike.mean() - 2 * unlike.std() / len(unlike) ** 0.5 > self.tolerance:
             return False
         error = float((gaps.values * gaps.weights).std()) / len(gaps.values) ** 0.5
         return gaps.mean + margin * min(error, self.tolerance / 2) <= self.tolerance + 1e-9

@@ -60,7 +60,7 @@ class Budget:
         tokens = rows * length
         scale = (tokens / _USUAL_TOKENS) ** 0.35
         breadth = min(max(len(frame.fields) / 20, 1), 2)  # each field is a task of its own
-        tuning = 400_000 * scale * (breadth if frame.copies else 1)
+        tuning = 400_000 * scale * (breadth**0.5 if frame.copies else 1)
         tuning = min(max(tuning, tokens), _MOST_EPOCHS * max(tokens, 3000))
         if frame.spells:  # learning to copy takes its time, however few the rows
             return cls(tuning, 450_000 * scale, 8e6 * max(scale, 0.35))

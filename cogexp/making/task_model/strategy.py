@@ -18,15 +18,18 @@ class Size:
     effort: float = 1.0
 
 
-_TO_CHOOSE = (Size(Shape(2, 128, 256), 4000), Size(Shape(3, 128, 384), 6000, 1.5))
+_TO_CHOOSE = (
+    Size(Shape(2, 128, 256), 4000),
+    Size(Shape(3, 128, 384), 6000, 1.5),
+    Size(Shape(4, 256, 512), 8000, 2.0),
+)
 # Copying takes two layers, and finding what to copy one more.
-_TO_SPELL = (Size(Shape(3, 128, 256), 2700), Size(Shape(4, 160, 320), 7000, 1.5))
-_LARGEST = Size(Shape(4, 256, 512), 8000, 2.0)
+_TO_SPELL = (Size(Shape(3, 128, 256), 2700), Size(Shape(4, 160, 320), 7000, 1.35))
 
 
 def sizes_for(frame: Frame, words: int) -> list[Size]:
     """It saves the time of the smallest where that has no room for the task's different `words`."""
-    sizes = [*(_TO_SPELL if frame.spells else _TO_CHOOSE), _LARGEST]
+    sizes = list(_TO_SPELL if frame.spells else _TO_CHOOSE)
     return sizes[words > _WORDS_A_TOKEN * sizes[0].tokens :]
 
 

@@ -38,7 +38,7 @@ from cogexp.training.job import WITNESS_FILE
 from cogexp.training.setup import summarize
 from cogexp.training.stage import SavedModel
 
-VERSION = 1
+VERSION, _STUDENT_VERSION = 1, 1
 _WEIGHTS, _SUMMARY = "weights.safetensors", "train.json"
 _USUAL_TOKENS, _MOST_EPOCHS, _MOST_POOLED = 135_000, 25, 300_000
 _AGAIN, _AGAIN_RATE, _NEW_SHARE = 0.25, 0.4, 0.3
@@ -140,6 +140,7 @@ class School:
         """With `is_rounded`, it ends on Q4_0's grid."""
         start = self.before.student(size, is_rounded) if self.before else None
         inputs = {
+            "version": _STUDENT_VERSION,
             "pool": self._pool.key,
             "size": size,
             "tokens": self.budget.student,

@@ -76,7 +76,7 @@ class Lessons:
         )
         # Until this step, the softmax has the step's own tokens and a sample of the others.
         self.whole_from = 0
-        self._always = np.array([*range(2 * _TARGETS), *speller.fixed.values()])
+        self._always = np.array([*range(2 * _TARGETS), *speller.fixed_ids])
         some = pool.rows[: pool.own : pool.own // 256 + 1]
         length = sum(len(speller(row.request)) for row in some) / len(some)
         self.step_tokens = max(_STEP_TOKENS, round(_FEWEST_ROWS * length))
@@ -211,7 +211,10 @@ class Lessons:
 
     def _tokens(self, row: Row, chosen: tuple[int, ...]) -> list[int]:
         fixed, pieces = self._speller.fixed, self._frame.pieces(row.filled, chosen)
-        return [*(fixed[x] if isinstance(x, str) else ~x for x in pieces), self._speller.end]
+        return [
+            *(y for x in pieces for y in (fixed[x] if isinstance(x, str) else [~x])),
+            self._speller.end,
+        ]
 
 
 class Learning(OwnLoss, PackedObjective):

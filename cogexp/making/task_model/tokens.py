@@ -1,4 +1,4 @@
-"""A student's tokenizer. Each fixed text of the frame, with its choice, is one token.
+"""A student's tokenizer. Each fixed text of the frame, with its choice, is a token or two.
 
 A student that only chooses reads lower-case word pieces. One that spells values reads bytes,
 merged within words, so that it can copy a value token for token.
@@ -39,12 +39,13 @@ _SEPARATOR = f" {END}"
 _FEWEST_LEARNT, _LATIN, _LATIN_SHARE = 300, 0x250, 0.99
 _MERGED = re.compile(rf"{LETTERS}|[^\x00-\x7f]")
 _AFTER_A_SPACE, _BYTE_SPACE, _SPACED = re.compile(r"(?<= )(?:[A-Za-z]+|[0-9])"), "Ġ", 0.14
+_LONGEST_TOKEN = 32  # bytes
 _FLAG, _MOST_CACHED = 0.3, 500_000
 
 
 def new_tokenizer(frame: Frame, requests: Sequence[str], size: int, encoder: Encoder) -> Any:
     """Of about `size` tokens, the frame's among them."""
-    fixed = frame.fixed_texts()
+    fixed = list(dict.fromkeys(x for text in frame.fixed_texts() for x in _shortened(text)))
     room = max(size - len(fixed), _FEWEST_LEARNT)
     letters = [x for x in "".join(requests[:1000]) if x.isalpha()]
     # In other scripts, llama.cpp's word pieces fold marks away that tell words apart.
@@ -139,6 +140,16 @@ def _word_pieces(
     return core
 
 
+def _shortened(text: str) -> list[str]:
+    """In parts that each make a token. llama-cpp-python leaves a longer one out of its reply."""
+    parts = [""]
+    for char in text:
+        if len((parts[-1] + char).encode()) > _LONGEST_TOKEN:
+            parts.append("")
+        parts[-1] += char
+    return parts
+
+
 def _is_safe(char: str) -> bool:
     return ord(char) < _LATIN or unicodedata.category(char) in ("Sc", "Pi", "Pf", "Pd")
 
@@ -156,10 +167,14 @@ class Speller:
         self.start, self.end = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.reply = self.core.token_to_id(REPLY) if self.has_bytes else tokenizer.sep_token_id
         whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        self.fixed: dict[str, int] = {
-            x: self.core.token_to_id(whole.pre_tokenize_str(x)[0][0] if self.has_bytes else x)
-            for x in frame.fixed_texts()
-        }
+
+        def token(text: str) -> int:
+            return self.core.token_to_id(
+                whole.pre_tokenize_str(text)[0][0] if self.has_bytes else text
+            )
+
+        self.fixed = {text: list(map(token, _shortened(text))) for text in frame.fixed_texts()}
+        self.fixed_ids = {x for ids in self.fixed.values() for x in ids}
         self.space = self.core.token_to_id(_BYTE_SPACE)
         self._known: dict[str, list[int]] = {}
 
@@ -193,7 +208,7 @@ class Speller:
 
     def features(self, encoder: Encoder) -> Tensor:
         """[tokens, features]: what the encoder knows of each token, and how it is written."""
-        size, fixed = self.core.get_vocab_size(), set(self.fixed.values())
+        size, fixed = self.core.get_vocab_size(), self.fixed_ids
         tokens = [self.core.id_to_token(at) for at in range(size)]
         texts = [self.core.decode([at]).strip() for at in range(size)]
         vectors = encoder.vectors([re.sub(r"[\W_]+", " ", x).strip() or x for x in texts])

@@ -10,7 +10,11 @@ from transformers import BertConfig, BertModel, BertTokenizer
 OPENINGS = "", "please ", "now ", "can you ", "hello , ", "i need you to ", "okay ", "just "
 ENDINGS = "", " today", " for me", " soon", " again", " thanks", " right away"
 ACTS = {
-    "Track parcel": ("find my parcel", "track the box", "locate that delivery"),
+    "Track a parcel that is still on its way": (
+        "find my parcel",
+        "track the box",
+        "locate that delivery",
+    ),
     "refund": ("give my money back", "refund the order", "return the payment"),
     "a": ("close my account", "delete the profile", "cancel that plan"),
 }

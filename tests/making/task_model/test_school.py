@@ -21,7 +21,7 @@ from cogexp.making.task_model.tokens import Speller, new_tokenizer
 from cogexp.making.task_model.variation import Varier
 from cogexp.models.compute.device import choose_hardware
 from tests.data.test_framing import TASKS, TICKETS
-from tests.making.task_model.tasks import LABELLED, chat, save_tiny_encoder
+from tests.making.task_model.tasks import ACTS, LABELLED, chat, save_tiny_encoder
 
 RECORDS = [chat(row["text"], row["label"]) for row in LABELLED]
 
@@ -132,7 +132,7 @@ def test_the_baseline_and_the_rows_that_are_least_alike():
         ["find my parcel", "zebra crossing refund", "just close my account"],
     )
     rows = list(map(frame.read, RECORDS))
-    assert tf_idf_answers(frame, rows, asked) == ["Track parcel", "refund", "a"]
+    assert tf_idf_answers(frame, rows, asked) == list(ACTS)
     assert least_alike([row.request for row in rows], asked) == {1}
 
 

@@ -137,18 +137,6 @@ class _TaskBench(Scoring):
             for at, example in zip(split.record_of, split.examples, strict=True)
         }
         super().__init__(cfg, _without_tokens(data), store)
-        self._leave_out_instructions()
-
-    def _leave_out_instructions(self) -> None:
-        """Scoring would add them to a template that does not show them, which no server does."""
-        for name, paper in self.examiner._papers.items():
-            rows = [
-                replace(x, case=replace(x.case, messages=x.case.messages[-1:], tools=None))
-                if x.case
-                else x
-                for x in paper.rows
-            ]
-            self.examiner._papers[name] = replace(paper, rows=rows)
 
     def rows(self, records: Sequence[Record]) -> list[Row]:
         rows = list(map(self.frame.read, records))

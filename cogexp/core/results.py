@@ -141,7 +141,8 @@ class QuantResult(Quality):
     def on_test_rows(self) -> "QuantResult":
         """With the test rows' figures in place of all those of the held-out rows."""
         assert self.test is not None
-        return replace(self, **vars(self.test) | dict.fromkeys(_OF_HELD_OUT_ROWS))
+        figures: dict[str, Any] = vars(self.test) | dict.fromkeys(_OF_HELD_OUT_ROWS)
+        return replace(self, **figures)
 
     def quality(self) -> Quality:
         return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})

@@ -8,9 +8,9 @@ import numpy as np
 from datasets import Dataset, DatasetDict, DatasetInfo
 
 from cogexp.core import console
+from cogexp.core.console import counted
 from cogexp.core.errors import ConfigError, DataError
 from cogexp.data.examples import Example
-from cogexp.data.records.reading import counted
 from cogexp.data.tokens.encoder import Encoder
 from cogexp.data.tokens.masking import TokenRow, Turn, mask_turns
 from cogexp.data.tokens.packing import Passage, pack

@@ -14,12 +14,13 @@ from cogexp.api.model import find_model
 from cogexp.api.options import PredictOptions
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
+from cogexp.core.console import counted
 from cogexp.core.errors import ConfigError
 from cogexp.core.files import check_fits_sheet, replacing, write_csv, write_sheet
 from cogexp.core.store import content_hash, fingerprint
 from cogexp.data.read.rows import BadRow, as_text, json_text, whole_request
 from cogexp.data.read.sources import find_sources
-from cogexp.data.records.reading import Item, ReadCounts, Tally, counted, read_items
+from cogexp.data.records.reading import Item, ReadCounts, Tally, read_items
 from cogexp.launch.data_options import data_config
 from cogexp.runtime.asking import Chat, Replying, Said, asking, report_replies
 from cogexp.runtime.llama.child import run_in_child

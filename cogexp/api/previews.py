@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,14 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cogexp.api.rows import as_path
 from cogexp.core import console
 from cogexp.core.config.shipping import ScoringConfig
+from cogexp.core.console import counted
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
 from cogexp.data.examples import ROWS_READ
-from cogexp.data.frames import spellings_of
 from cogexp.data.framing import Frame, NoFrame
 from cogexp.data.read.rows import whole_request
 from cogexp.data.read.sources import find_sources
-from cogexp.data.records.reading import Item, ReadCounts, counted, read_items, reading_lines
+from cogexp.data.records.reading import Item, ReadCounts, read_whole
 from cogexp.data.records.shapes import lacks_answer
 from cogexp.evaluate.task import task_from, task_of
 from cogexp.launch.data_options import training_data
@@ -75,26 +74,16 @@ class Preview:
     def _items(self, may_lack_answer: bool) -> Iterator[Item]:
         """Every item, and then a word on what was read."""
         request = replace(whole_request(self.cfg.path, self.cfg), may_lack_answer=may_lack_answer)
-        sources, counts, digests = find_sources(self.cfg.path, request), ReadCounts(), set()
+        counts = ReadCounts()
         sample: list[tuple[int, int, dict[str, Any]]] = []  # by the least digests, so from all over
         self._unanswered = 0
-        read = read_items(self.cfg.path, sources, request, counts)
-        head = list(islice(read, 4 * ROWS_READ))
-        spellings = spellings_of((item.record for item in head), counts.labelled)
-        items = (replace(x, record=spellings.record(x.record)) for x in chain(head, read))
-        for item in console.progress("Reading", None, " rows", iterable=items):
-            digests.add(digest := item.digest())
+        for number, item in enumerate(read_whole(request, counts)):
             if lacks_answer(item.record):
                 self._unanswered += 1
             else:
                 keep = heapq.heappush if len(sample) < 4 * ROWS_READ else heapq.heappushpop
-                keep(sample, (digest, counts.rows, {} if counts.is_text else item.record))
+                keep(sample, (item.digest(), number, {} if counts.is_text else item.record))
             yield item
-        name = sources[0].name if len(sources) == 1 else self.cfg.path
-        for line in reading_lines(name, counts, counts.rows - len(digests)):
-            console.say(line)
-        for line in spellings.lines():
-            console.say(line)
         if self._unanswered:
             console.say(f"  {counted(self._unanswered, 'row')} without an answer.")
         if sample:

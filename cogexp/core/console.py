@@ -114,6 +114,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -
     )
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def size(count: float) -> str:
     """A count of bytes in decimal units, as file managers and the Hub show them."""
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

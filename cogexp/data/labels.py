@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from cogexp.core import console
+from cogexp.core.console import counted
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
 from cogexp.data.examples import Record, survey
@@ -18,7 +19,6 @@ from cogexp.data.frames import (
     spellings_in,
     text_answer,
 )
-from cogexp.data.records.reading import counted
 from cogexp.data.records.stage import Records, rewritten
 
 _VERSION = 1

@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
+from cogexp.core.console import counted
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
 from cogexp.data import bundled, labels
 from cogexp.data.examples import HELD_OUT, TEST, TRAINING, Data, Split
 from cogexp.data.frames import spellings_in
 from cogexp.data.read.rows import Request, whole_request
-from cogexp.data.records.reading import counted, reading_lines
+from cogexp.data.records.reading import reading_lines
 from cogexp.data.records.stage import Records, read_records
 from cogexp.data.split import choose_held_out
 from cogexp.data.tokens.parts import tokenize_parts

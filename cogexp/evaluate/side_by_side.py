@@ -17,10 +17,8 @@ from cogexp.core.metrics import LOSS, measured
 from cogexp.core.results import QuantResult
 from cogexp.core.store import Store, fingerprint
 from cogexp.data.examples import sample_indices
-from cogexp.data.frames import spellings_of
 from cogexp.data.read.rows import whole_request
-from cogexp.data.read.sources import find_sources
-from cogexp.data.records.reading import ReadCounts, read_items, reading_lines
+from cogexp.data.records.reading import ReadCounts, read_whole
 from cogexp.evaluate.cases import Case, cases_of, to_ask
 from cogexp.evaluate.rows import case_rows
 from cogexp.evaluate.score import Outcome, Paper, score
@@ -53,15 +51,9 @@ def read_cases(
     request.may_have_other_columns = not own_columns
     if not own_split:  # of a path with several parts, never the training rows
         request.split = "test"
-    items = list(read_items(cfg.path, find_sources(cfg.path, request), request, counts))
-    for line in reading_lines(cfg.path, counts, len(items) - len({x.digest() for x in items})):
-        console.say(line)
+    items = list(read_whole(request, counts))
     if counts.is_text:
         raise DataError(f"{cfg.path} is plain text, which has no answers. Give it as --text.")
-    spellings = spellings_of((item.record for item in items), counts.labelled)
-    items = [replace(item, record=spellings.record(item.record)) for item in items]
-    for line in spellings.lines():
-        console.say(line)
     answers = np.array([item.answer_digest() for item in items], np.uint64)
     sample = sample_indices(len(items), limit or len(items), answers, counts.labelled)
     chats = cases_of([items[at].record for at in sample], DESCRIBED)

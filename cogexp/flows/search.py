@@ -12,6 +12,7 @@ from cogexp.core.errors import CogexpError, ConfigError
 from cogexp.core.loggers import Logger
 from cogexp.core.metrics import PER_TOKEN
 from cogexp.core.results import QuantResult
+from cogexp.data.examples import Data
 from cogexp.flows.bench import Bench, Scoring, read_inputs
 from cogexp.flows.run_folder import RunFolder
 from cogexp.making.candidate import Candidate, Maker
@@ -25,7 +26,7 @@ from cogexp.select.verdicts import Ranking, rank
 from cogexp.training import processes
 from cogexp.training.stage import SavedModel, train
 
-FEW_ROWS = 500  # of which none can be spared from the file that ships
+_FEW_ROWS = 500
 
 
 def run_search(bench: Bench, folder: RunFolder, started: float) -> None:
@@ -37,19 +38,18 @@ def run_search(bench: Bench, folder: RunFolder, started: float) -> None:
     model, result.train = train(bench.inputs, folder.path, folder.logger, maker.check_exportable)
     source, result.reference = _Source(maker, shrinker, model), cfg.gguf_eval.reference
 
-    files = [_try(Trial(), source, bench, folder, started)]
-    folder.keep(files[0].candidate, files[0].quant, bench.grammar(files[0].candidate))
-    leader(files, bench, folder, any_size=True)  # one that cannot do the task must cost no hour
+    full = _try(Trial(), source, bench, folder, started)
+    folder.keep(full.candidate, full.quant, bench.grammar(full.candidate))
+    _require_a_pick(ranking(bench, folder, any_size=True))  # or the rest would waste an hour
     result.teacher = bench.score_teacher()
-    files = walk(strategy, source, files, bench, folder, time.monotonic())
+    files = walk(strategy, source, [full], bench, folder, time.monotonic())
 
     # Only now are the test rows asked. If they contradict the leader, the full model takes over.
-    for file in dict.fromkeys([files[0], leader(files, bench, folder)]):
+    chosen = leader(files, bench, folder)
+    for file in [full] if chosen is full else [full, chosen]:
         folder.examples += bench.score_unseen(file.candidate, file.quant)
-    data = bench.data
-    if data.held_back and len(data.train.records) + data.held_back <= FEW_ROWS:
-        twin = leader(files, bench, folder)
-        files[files.index(twin)] = _on_all_rows(twin, bench, folder)
+    if has_few_rows(bench.data):
+        files = _with_the_pick_on_all_rows(files, bench, folder)
     pick = leader(files, bench, folder)
     assert isinstance(pick.source, _Source)
     keep(pick, files, pick.source.full.folder, bench, folder)
@@ -143,12 +143,30 @@ def ranking(bench: Scoring, folder: RunFolder, any_size: bool = False) -> Rankin
     return rank(build_rows([folder.run]), cfg)[0]
 
 
-def leader(files: list[File], bench: Scoring, folder: RunFolder, any_size: bool = False) -> File:
+def leader(files: list[File], bench: Scoring, folder: RunFolder) -> File:
     """The file that would ship on the evidence so far."""
-    ranked = ranking(bench, folder, any_size)
+    pick = _require_a_pick(ranking(bench, folder))
+    return next(file for file in files if file.quant is pick)
+
+
+def _require_a_pick(ranked: Ranking) -> QuantResult:
     if ranked.pick is None:
         raise CogexpError(f"The search has no pick. {why_none(ranked)}")
-    return next(file for file in files if file.quant is ranked.pick.scores)
+    return ranked.pick.scores
+
+
+def has_few_rows(data: Data) -> bool:
+    """So few that the file which ships can spare none of those that were held back."""
+    return data.held_back > 0 and len(data.train.records) + data.held_back <= _FEW_ROWS
+
+
+def _with_the_pick_on_all_rows(files: list[File], bench: Bench, folder: RunFolder) -> list[File]:
+    """The new file's test scores may hand the lead to another, which is then made again too."""
+    done: list[File] = []
+    while (twin := leader(files, bench, folder)) not in done:
+        done.append(_on_all_rows(twin, bench, folder))
+        files = [done[-1] if file is twin else file for file in files]
+    return files
 
 
 def _on_all_rows(twin: File, bench: Bench, folder: RunFolder) -> File:

@@ -8,6 +8,7 @@ from typing import Any
 
 from cogexp.core import console
 from cogexp.core.config.experiment import Config
+from cogexp.core.console import counted
 from cogexp.core.errors import ConfigError, DataError
 from cogexp.core.results import (
     TEACHER,
@@ -24,7 +25,6 @@ from cogexp.data.examples import Data, Record, Split, sample_indices
 from cogexp.data.framing import CALL, Frame, NoFrame, Row, request_of
 from cogexp.data.prepare import Needs, prepare
 from cogexp.data.read.rows import whole_request
-from cogexp.data.records.reading import counted
 from cogexp.data.records.stage import read_records
 from cogexp.evaluate.marking import field_scores, mark, scores_of
 from cogexp.evaluate.questions import Answered
@@ -32,7 +32,7 @@ from cogexp.evaluate.rows import chat_rows, sample_of
 from cogexp.evaluate.scorers import Attempt
 from cogexp.evaluate.tool_calls.calls import CallFormat
 from cogexp.flows import search
-from cogexp.flows.bench import Scored, Scoring
+from cogexp.flows.bench import Scoring
 from cogexp.flows.examiner import check_scoring
 from cogexp.flows.planning import effort_within
 from cogexp.flows.run_folder import RunFolder
@@ -131,11 +131,6 @@ class _TaskBench(Scoring):
         self.school = School(
             self.frame, self.rows(records), encoder, hardware, store, cfg.seed, cfg.shrink.effort
         )
-        self._sources = {
-            (name, str(at)): example.source
-            for name, split in self.splits.items()
-            for at, example in zip(split.record_of, split.examples, strict=True)
-        }
         super().__init__(cfg, _without_tokens(data), store)
 
     def rows(self, records: Sequence[Record]) -> list[Row]:
@@ -163,15 +158,7 @@ class _TaskBench(Scoring):
             answered.append(Answered(line, Attempt(case, case.answer, reply, True, form)))
         failures, lines = mark(answered, self.examiner.scorers, level), [x.line for x in answered]
         scores = scores_of(lines, self.examiner.scorers)
-        return Quality(scores=scores, failures=failures, fields=field_scores(lines)), self._sourced(
-            lines
-        )
-
-    def _of(self, candidate: Candidate, quant: QuantResult, lines: list[ExampleResult]) -> Scored:
-        return super()._of(candidate, quant, self._sourced(lines))
-
-    def _sourced(self, lines: list[ExampleResult]) -> list[ExampleResult]:
-        return [replace(x, source=self._sources.get((x.split, x.id), x.source)) for x in lines]
+        return Quality(scores=scores, failures=failures, fields=field_scores(lines)), lines
 
 
 @dataclass(frozen=True)
@@ -250,7 +237,7 @@ def _tested(
 ) -> search.File:
     """The validation rows have done their job, so the pick learns them before the test."""
     data, school = bench.data, source.school
-    is_few = len(data.train.records) + data.held_back <= search.FEW_ROWS
+    is_few = search.has_few_rows(data)
     records = bench.held_back if is_few else bench.held_back[: len(data.eval.records)]
     has_test_rows = len(records) <= len(data.eval.records)
     if not has_test_rows:

@@ -3,7 +3,6 @@
 import math
 import os
 import sys
-import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -90,11 +89,8 @@ def _run(
     cfg: Config, values: dict[str, Any], folder: Path, result: RunResult, sweep: Any | None
 ) -> None:
     # Imported here, so that a config error does not wait for torch.
-    from cogexp.flows.bench import Bench, read_inputs
+    from cogexp.flows.run import run_flow
     from cogexp.flows.run_folder import RunFolder
-    from cogexp.flows.search import run_search
-    from cogexp.flows.standard import run_standard
-    from cogexp.flows.task_search import run_task_search
     from cogexp.report.hub import check_hub, push_run
     from cogexp.report.terminal import levels_table, training_text
 
@@ -111,24 +107,7 @@ def _run(
         _store(cfg) as store,
         open_logger(cfg.logger, folder, values, name, group, announce=not sweep) as logger,
     ):
-        run, started = RunFolder(folder, logger, result), time.monotonic()
-        try:
-            if not run_task_search(cfg, store, run, started):
-                bench = Bench(read_inputs(cfg, store))
-                bench.describe(result)
-                is_cut = bench.cfg.trainer.max_steps != cfg.trainer.max_steps
-                result.out_of_time = is_cut or bench.cfg.shrink != cfg.shrink
-                if cfg.shrink.search:
-                    run_search(bench, run, started)
-                else:
-                    run_standard(bench, run)
-        except CogexpError as error:
-            result.status, result.error = "failed", str(error)
-            # A metric that turned out not to exist must not cost the report of a failed run.
-            known = {name for quant in result.quants for name in quant.scores}
-            run.conclude(cfg.pick if cfg.pick.metric in known else replace(cfg.pick, metric="auto"))
-            raise
-        closing = run.conclude(cfg.pick)
+        closing = run_flow(cfg, store, RunFolder(folder, logger, result))
         if sweep:
             reused = result.train and result.train.reused
             console.say("Done, with its training reused." if reused else "Done.", again=True)

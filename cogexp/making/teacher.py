@@ -11,12 +11,12 @@ import numpy as np
 from cogexp.core import console
 from cogexp.core.config.experiment import Config
 from cogexp.core.config.training import ModelConfig
+from cogexp.core.console import counted
 from cogexp.core.errors import ConfigError, DataError, ModelError
 from cogexp.core.results import RESULT_FILE, read_result
 from cogexp.core.store import Store, content_hash, in_parts
 from cogexp.data.examples import Data, Record
 from cogexp.data.prepare import Needs
-from cogexp.data.records.reading import counted
 from cogexp.data.records.stage import Records, rewritten
 from cogexp.evaluate.tool_calls.calls import find_calls
 from cogexp.making.export.stage import export

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from cogexp.core import console
+from cogexp.core.console import counted
 from cogexp.core.files import write_text
 from cogexp.core.loggers.privacy import shareable
 from cogexp.core.metrics import measured
@@ -88,18 +89,14 @@ def _facts(comparison: Comparison) -> list[str]:
     if len(trainings) == 1:
         [train] = trainings.values()
         facts += [f"{train.parameters:,} parameters"] if train.parameters else []
-        facts.append(f"{_count(train.steps, 'step')} in {train.seconds:,.0f} s")
+        facts.append(f"{counted(train.steps, 'step')} in {train.seconds:,.0f} s")
     elif trainings:
-        facts.append(_count(len(trainings), "training"))
-    facts.append(f"{_count(files, 'file')} scored")
+        facts.append(counted(len(trainings), "training"))
+    facts.append(f"{counted(files, 'file')} scored")
     for status in ("failed", "unfinished"):
         if count := sum(run.result.status == status for run in runs):
-            facts.append(f"{_count(count, 'job')} {status}")
+            facts.append(f"{counted(count, 'job')} {status}")
     return facts
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _shared_config(comparison: Comparison) -> dict[str, Any]:

@@ -11,12 +11,12 @@ import torch
 
 from cogexp.core import console
 from cogexp.core.config import targets
+from cogexp.core.console import counted
 from cogexp.core.errors import ConfigError
 from cogexp.core.files import write_json
 from cogexp.core.loggers import Logger
 from cogexp.core.results import TrainResult
 from cogexp.data.examples import Example, sample_indices
-from cogexp.data.records.reading import counted
 from cogexp.models.compute.device import Hardware
 from cogexp.models.compute.heap import release_memory
 from cogexp.models.loading import QUANTIZED_BASE

@@ -4,7 +4,6 @@ import peft  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401
 import wandb  # noqa: F401
 
-import cogexp.flows.search
-import cogexp.flows.standard
+import cogexp.flows.run
 import cogexp.report.summary
 import cogexp.train  # noqa: F401

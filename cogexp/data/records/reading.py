@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
+from cogexp.core.console import counted
 from cogexp.core.errors import DataError
-from cogexp.data.examples import Record
+from cogexp.data.examples import ROWS_READ, Record
+from cogexp.data.frames import spellings_of
 from cogexp.data.read.rows import (
     MAX_ROW_CHARACTERS,
     TOO_LARGE,
@@ -311,8 +313,20 @@ def _count(item: Item, counts: ReadCounts) -> None:
     counts.features += [name for name in dict.fromkeys(found) if name not in counts.features]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def read_whole(request: Request, counts: ReadCounts) -> Iterator[Item]:
+    """Every item of `data.path`, with its labels spelt as a run spells them, and then a word on
+    what was read. For the tools, which store nothing."""
+    path, digests = request.cfg.path, set()
+    sources = find_sources(path, request)
+    read = read_items(path, sources, request, counts)
+    head = list(islice(read, 4 * ROWS_READ))
+    spellings = spellings_of((item.record for item in head), counts.labelled)
+    for item in console.progress("Reading", None, " rows", iterable=chain(head, read)):
+        digests.add(item.digest())
+        yield replace(item, record=spellings.record(item.record))
+    name = sources[0].name if len(sources) == 1 else path
+    for line in chain(reading_lines(name, counts, counts.rows - len(digests)), spellings.lines()):
+        console.say(line)
 
 
 def reading_lines(path: str, counts: ReadCounts, duplicates: int) -> Iterator[str]:

@@ -6,10 +6,11 @@ from typing import Any
 
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
+from cogexp.core.console import counted
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
 from cogexp.data.examples import HELD_OUT, TEST, TRAINING, Record, Split
-from cogexp.data.records.reading import counted, warn_of
+from cogexp.data.records.reading import warn_of
 from cogexp.data.records.shapes import system_of
 from cogexp.data.records.stage import Records
 from cogexp.data.tokens.masking import has_thoughts

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM
 
 from cogexp.core import console
 from cogexp.core.config.training import OptimizerConfig
+from cogexp.core.console import counted
 from cogexp.core.errors import ConfigError
 from cogexp.core.files import write_text
 from cogexp.core.results import METRICS_FILE, json_line, read_metrics
 from cogexp.data.examples import Example, sample_indices
-from cogexp.data.records.reading import counted
 from cogexp.making.export.vocabulary import tokenizer_spec
 from cogexp.making.prune import augment
 from cogexp.making.prune.pruning import layers_to_keep, pruned, second_moments

@@ -19,9 +19,9 @@ from torch import Tensor
 
 from cogexp.core import console
 from cogexp.core.config.training import OptimizerConfig, TrainerConfig
+from cogexp.core.console import counted
 from cogexp.core.store import fingerprint
 from cogexp.data.examples import Example
-from cogexp.data.records.reading import counted
 from cogexp.making.quantize.calibration import shuffled_examples
 from cogexp.making.quantize.tuned.study import Study
 from cogexp.making.quantize.tuned.tuner import stored_rows

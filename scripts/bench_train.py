@@ -86,10 +86,9 @@ def answered_as(row: Example, other: Example) -> Example:
 
 
 def run_cogexp(model: Any, examples: list[Example], hardware: Hardware, folder: Path) -> dict:
-    from cogexp.training.batches import ShuffledBatches
     from cogexp.training.checkpoints import Checkpoints
     from cogexp.training.log_probs import with_reference
-    from cogexp.training.loop import Loop, Progress
+    from cogexp.training.loop import Loop, Progress, ShuffledBatches
     from cogexp.training.losses import dpo
     from cogexp.training.setup import build_learner, prepare_objective
 

@@ -47,10 +47,10 @@ from cogexp.models.lora import add_adapter
 from cogexp.models.parts import trainable
 from cogexp.runtime.llama.files import decoded
 from cogexp.runtime.llama.header import read_header
-from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.log_probs import with_reference, with_top_tokens
+from cogexp.training.loop import ShuffledBatches
 from cogexp.training.losses import SFT, Loss, distill, dpo
 from cogexp.training.objective import Objective, padded
 from cogexp.training.setup import Plan, prepare_objective, run

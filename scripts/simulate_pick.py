@@ -15,8 +15,7 @@ import numpy as np
 
 from cogexp.core import console
 from cogexp.core.config.shipping import PickConfig
-from cogexp.select.contest import AgainstFull, Contest, Entrant
-from cogexp.select.criterion import ACCURACY, LOSS, Criterion
+from cogexp.select.contest import ACCURACY, LOSS, AgainstFull, Contest, Criterion, Entrant
 
 Random = np.random.Generator
 Draw = Callable[[Random, int, float], np.ndarray]  # per-example costs with this true mean gap

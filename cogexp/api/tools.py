@@ -82,8 +82,8 @@ def score(*files: Any, data: Any = None, **options: Any) -> list[QuantResult]:
 def _scoring(
     options: ScoreOptions, overrides: Sequence[str], runs: Sequence["Shipped"]
 ) -> "Settings":
+    from cogexp.evaluate.measure import check_text
     from cogexp.evaluate.side_by_side import Settings, read_cases
-    from cogexp.evaluate.text import check_text
     from cogexp.evaluate.tool_calls.suites import load_suite
     from cogexp.runtime.llama.jobs import Sampling
 
@@ -130,8 +130,7 @@ def diagnose(file: Any, reference: Any = None, **options: Any) -> dict[str, Any]
 
 def diagnose_files(files: Sequence[str], options: DoctorOptions) -> tuple[list["Diagnosis"], str]:
     """Each file's diagnosis, and with `fix` the copy's, and a word on what became of that."""
-    from cogexp.doctor.examine import Settings, examine, opened
-    from cogexp.doctor.fix import fix
+    from cogexp.doctor.examine import Settings, examine, fix, opened
 
     quieten()
     if options.fix and len(files) > 1:

@@ -25,11 +25,10 @@ from cogexp.models.parts import count_parameters
 from cogexp.models.save import save_model
 from cogexp.report.hub import check_hub, push_model
 from cogexp.training import processes
-from cogexp.training.batches import Batches, ShuffledBatches
 from cogexp.training.callbacks.recording import EpochLoss, HeldOutLoss, Recorder
 from cogexp.training.callbacks.transformers_hooks import TransformersCallback
 from cogexp.training.checkpoints import Checkpoints, read_state
-from cogexp.training.loop import Callback
+from cogexp.training.loop import Batches, Callback, ShuffledBatches
 from cogexp.training.setup import Plan, run, summarize
 
 

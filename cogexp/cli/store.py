@@ -10,7 +10,7 @@ from pathlib import Path
 from cogexp.core import console
 from cogexp.core.config.experiment import Config
 from cogexp.core.errors import ConfigError
-from cogexp.core.store_inventory import (
+from cogexp.core.store import (
     BUSY,
     FINISHED,
     IN_USE,

@@ -1,13 +1,15 @@
-"""The checks in their order, for any file or for a level that collapsed in a run."""
+"""The checks in their order, for any file or a run's collapsed level, and a repaired copy."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from cogexp.core import console
+from cogexp.core.errors import ConfigError
 from cogexp.core.metrics import METRICS, Metric
 from cogexp.core.results import QuantResult
 from cogexp.doctor import damage, loading, mismatch, output, special_tokens, templates
@@ -17,6 +19,7 @@ from cogexp.doctor.reference import Reference
 from cogexp.doctor.structure import read_structure
 from cogexp.runtime.llama.child import TimedOut
 from cogexp.runtime.llama.header import bits_per_weight
+from cogexp.runtime.llama.rewrite import write_copy
 
 _LEAST_ACCURACY_LOST = 0.2
 
@@ -51,6 +54,8 @@ CHECKS: Sequence[Check] = (
     output.empty,
     output.calls_tools,
 )
+
+_MOST_ROUNDS = 6
 
 
 def collapsed(quant: QuantResult, reference: QuantResult) -> bool:
@@ -185,3 +190,33 @@ def opened(reference: str | Path | Reference | None) -> Iterator[Reference | Non
             yield sound
     else:
         yield reference
+
+
+@dataclass(frozen=True)
+class Repair:
+    original: Diagnosis
+    copy: Diagnosis | None  # None if other metadata would repair nothing: no file is written then
+    keys: list[str]  # those that differ in the copy
+
+
+def fix(
+    file: str | Path,
+    target: Path,
+    reference: str | Path | Reference | None = None,
+    settings: Settings | None = None,
+) -> Repair:
+    """One fault hides those behind it, so this goes on for as long as the copy shows a new one."""
+    # Nothing is ever overwritten, so no link or second name can lead back to the original.
+    if target.exists() or target.is_symlink():
+        raise ConfigError(f"--fix {target}: that exists already. Name a new file.")
+    changes: dict[str, Any] = {}
+    with opened(reference) as sound:
+        original = latest = examine(file, sound, settings)
+        shards = read_structure(Path(file).expanduser())
+        for _ in range(_MOST_ROUNDS):
+            if isinstance(shards, Finding) or changes | latest.repair == changes:
+                break
+            changes |= latest.repair
+            write_copy(shards, changes, target)
+            latest = examine(target, sound, settings)
+    return Repair(original, latest if changes else None, list(changes))

@@ -10,8 +10,7 @@ from cogexp.evaluate.cases import Case
 from cogexp.evaluate.scorers import Attempt
 from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.calls import CallFormat
-from cogexp.evaluate.tool_calls.early_stop import LostCall, LostJson
-from cogexp.evaluate.tool_calls.formats import call_grammar, template_format
+from cogexp.evaluate.tool_calls.formats import LostCall, LostJson, call_grammar, template_format
 from cogexp.evaluate.tool_calls.suites import features_of
 from cogexp.runtime.asking import FileTokenizer, Prompt, Said, prompt_for, renderer_for
 from cogexp.runtime.chat.amend import amend_template

@@ -13,10 +13,9 @@ from cogexp.core.files import read_json, write_json
 from cogexp.core.metrics import PREFERENCE
 from cogexp.core.results import ExampleResult, QuantResult, TextScore, finite
 from cogexp.core.store import Entry, Store, content_hash, fingerprint
-from cogexp.evaluate.estimates import over_examples, over_tokens, perplexity
+from cogexp.evaluate.estimates import Sums, over_examples, over_tokens, perplexity
 from cogexp.evaluate.marking import field_scores, mark, scores_of
 from cogexp.evaluate.measure import TEXT_CONTEXT, Measured, Speed, Work, measure
-from cogexp.evaluate.predictions import Sums
 from cogexp.evaluate.questions import Answered, Asking, Question, pose_for_file
 from cogexp.evaluate.rows import Row
 from cogexp.evaluate.scorers import Scorer

@@ -18,7 +18,7 @@ from cogexp.data.examples import Data, Split
 from cogexp.data.prepare import prepare_file
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.marking import baseline, constant_answer
-from cogexp.evaluate.measure import TEXT_CONTEXT, time_replies
+from cogexp.evaluate.measure import TEXT_CONTEXT, check_text, chunks, time_replies
 from cogexp.evaluate.rows import (
     MOST_EXAMPLES,
     Row,
@@ -31,7 +31,6 @@ from cogexp.evaluate.rows import (
 from cogexp.evaluate.score import Outcome, Paper, score
 from cogexp.evaluate.scorers import load_scorers
 from cogexp.evaluate.task import task_of
-from cogexp.evaluate.text import check_text, chunks
 from cogexp.evaluate.tool_calls.suites import load_suite
 from cogexp.runtime.chat.renderer import added_bos
 from cogexp.runtime.llama.files import GgufFile

@@ -20,13 +20,7 @@ from cogexp.core.files import write_text
 from cogexp.core.libraries import quieten
 from cogexp.core.loggers import check_logger, open_logger
 from cogexp.core.metrics import LOSS, describe
-from cogexp.core.results import (
-    RESULT_FILE,
-    Quality,
-    RunResult,
-    TrainResult,
-    write_result,
-)
+from cogexp.core.results import RESULT_FILE, Quality, RunResult, TrainResult, write_result
 from cogexp.core.runs import Run, load_run
 from cogexp.core.store import Store
 from cogexp.launch.folders import LAUNCH_VARIABLE, clear_run, inputs_of, job_name, sweep_name

@@ -9,7 +9,7 @@ import torch
 
 from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ModelError, first_line
-from cogexp.models.logits import fp32_logits, logit_error
+from cogexp.models.parts import fp32_logits, logit_error
 
 _FAINT, _ALIKE = 0.1, 0.99
 _MERGE_TOLERANCE = 0.01

@@ -9,8 +9,7 @@ from cogexp.core import console
 from cogexp.core.results import TEACHER, TF_IDF
 from cogexp.core.runs import UNFINISHED
 from cogexp.report.replies import clip, find_replies
-from cogexp.select.rows import Row, over_seeds
-from cogexp.select.settings import FOLDER, LR, SEED, Settings, of_training, show
+from cogexp.select.rows import FOLDER, LR, SEED, Row, Settings, of_training, over_seeds, show
 from cogexp.select.verdicts import NO_SKILL, TOO_BIG, WORSE, Confirmation, Ranking
 
 _TRAIN_AGAIN = "Try more trainer.epochs, or another optimizer.lr."

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 from cogexp.core.metrics import measured
 from cogexp.core.results import Quality, QuantResult, RunResult
-from cogexp.select.rows import SeedGroup, Spread, untrained_scores
-from cogexp.select.settings import short_names, show
+from cogexp.select.rows import SeedGroup, Spread, short_names, show, untrained_scores
 
 _UNASKED = {
     "too_long": "the context is too short for",

@@ -21,8 +21,7 @@ from cogexp.report.comparison import Comparison, flat_rows
 from cogexp.report.page import write_page
 from cogexp.report.plots import PLOTS, Standing, loss_curves
 from cogexp.report.replies import across_answers
-from cogexp.select.rows import FILE, Row, build_rows, level_name
-from cogexp.select.settings import FOLDER, LR
+from cogexp.select.rows import FILE, FOLDER, LR, Row, build_rows, level_name
 
 _SAMPLE_REPLIES = 16
 _REPLY_FIELDS = ("id", "prompt", "expected", "reply", "correct", "reason")

@@ -13,8 +13,7 @@ from cogexp.core.metrics import describe, measured
 from cogexp.core.results import CARD_FILE, CARD_MARK, RunResult, is_card
 from cogexp.core.runs import Run
 from cogexp.report.columns import fallback_note, with_untrained
-from cogexp.select.rows import level_name
-from cogexp.select.settings import show
+from cogexp.select.rows import level_name, show
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+", re.ASCII)
 _TRAINING_KEYS = ("optimizer.lr", "trainer.global_batch_size", "model.lora_rank", "seed")

@@ -19,8 +19,7 @@ from cogexp.report.columns import failures, fallback_note, general_changes, seed
 from cogexp.report.comparison import Comparison
 from cogexp.report.replies import clip, find_differences, find_replies
 from cogexp.report.terminal import verdict
-from cogexp.select.rows import FILE, Row
-from cogexp.select.settings import short_names, show
+from cogexp.select.rows import FILE, Row, short_names, show
 from cogexp.select.verdicts import PICK, SAFEST, WITHIN, Ranking
 
 REPORT_FILE = "report.html"

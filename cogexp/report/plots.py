@@ -9,8 +9,7 @@ from itertools import accumulate
 from cogexp.core.loggers.logger import Plot
 from cogexp.core.metrics import Metric
 from cogexp.core.results import UNTRAINED
-from cogexp.select.rows import Row
-from cogexp.select.settings import label, of_training
+from cogexp.select.rows import Row, label, of_training
 
 _MOST_POINTS = 100  # of each curve
 

@@ -20,8 +20,7 @@ from cogexp.report.columns import (
     with_untrained,
 )
 from cogexp.report.comparison import Comparison
-from cogexp.select.rows import TRAINED, Row, level_name
-from cogexp.select.settings import FOLDER, label, short_names, show
+from cogexp.select.rows import FOLDER, TRAINED, Row, label, level_name, short_names, show
 from cogexp.select.verdicts import Ranking
 
 _WIDTH = 100

@@ -13,8 +13,7 @@ from cogexp.core.config.shipping import PickConfig
 from cogexp.core.metrics import PER_TOKEN, describe
 from cogexp.core.results import TEACHER, UNTRAINED, Pick, QuantResult
 from cogexp.core.runs import Run
-from cogexp.select.contest import AgainstFull, Contest, Entrant
-from cogexp.select.criterion import LOSS, Criterion
+from cogexp.select.contest import LOSS, AgainstFull, Contest, Criterion, Entrant
 from cogexp.select.rows import FILE, Row
 
 PICK, SAFEST, WITHIN, OPEN = "pick", "pick, undecided", "within tolerance", "undecided"

@@ -12,11 +12,10 @@ from cogexp.core.store import Store
 from cogexp.data.examples import Example
 from cogexp.models.compute.device import Hardware
 from cogexp.training import processes
-from cogexp.training.batches import Batches
 from cogexp.training.callbacks.recording import DistillationCurve
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.log_probs import with_top_tokens
-from cogexp.training.loop import Metrics
+from cogexp.training.loop import Batches, Metrics
 from cogexp.training.losses import Loss, distill
 from cogexp.training.setup import Plan, run
 

@@ -20,12 +20,10 @@ from cogexp.data.examples import Example, sample_indices
 from cogexp.models.compute.device import Hardware
 from cogexp.models.compute.heap import release_memory
 from cogexp.models.loading import QUANTIZED_BASE
-from cogexp.models.logits import Witness
 from cogexp.models.lora import add_adapter, merge_adapter, untrained_tokens
-from cogexp.models.parts import count_parameters, is_stateful, trainable
+from cogexp.models.parts import Witness, count_parameters, is_stateful, trainable
 from cogexp.models.save import save_model
 from cogexp.training import guards, processes
-from cogexp.training.batches import ShuffledBatches
 from cogexp.training.callbacks import recording
 from cogexp.training.callbacks.cognitive import CognitiveStateCallback
 from cogexp.training.callbacks.recording import EarlyStopping, HeldOutLoss
@@ -33,7 +31,7 @@ from cogexp.training.callbacks.samples import Samples
 from cogexp.training.callbacks.transformers_hooks import TransformersCallback
 from cogexp.training.checkpoints import Checkpoints, read_state
 from cogexp.training.inputs import Inputs, TrainingSet
-from cogexp.training.loop import Callback
+from cogexp.training.loop import Callback, ShuffledBatches
 from cogexp.training.setup import Plan, run, summarize
 
 WITNESS_FILE = "witness.npz"

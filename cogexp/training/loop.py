@@ -1,4 +1,4 @@
-"""The one training loop. A step's random state follows from its number, and a stop waits for it.
+"""The one training loop, and which examples each of its steps takes.
 
 So a checkpoint holds all of it in two integers, and nothing that draws numbers between steps,
 such as sampling, can change the training.
@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,12 +22,38 @@ from cogexp.core.errors import TrainingError
 from cogexp.data.examples import Example
 from cogexp.models.compute.heap import HeapWatch
 from cogexp.training import processes
-from cogexp.training.batches import Batches
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.learner import Learner, NotFinite
 from cogexp.training.losses import SFT
 
 Metrics = dict[str, float]
+
+
+class Batches(Protocol):
+    steps_per_epoch: int
+
+    def from_step(self, done: int) -> Iterator[list[Example]]:
+        """Every step's examples after the first `done` steps, epoch after epoch."""
+        ...
+
+
+class ShuffledBatches:
+    def __init__(self, examples: Sequence[Example], size: int, seed: int | None) -> None:
+        """Without a `seed`, the examples keep their order. An epoch's last step may be short."""
+        self.examples = examples
+        self.size = size
+        self.seed = seed
+        self.steps_per_epoch = math.ceil(len(examples) / size)
+
+    def from_step(self, done: int) -> Iterator[list[Example]]:
+        epoch, step = divmod(done, self.steps_per_epoch)
+        while True:
+            order = np.arange(len(self.examples))
+            if self.seed is not None:
+                np.random.RandomState([self.seed, epoch]).shuffle(order)
+            for start in range(step * self.size, len(order), self.size):
+                yield [self.examples[int(index)] for index in order[start : start + self.size]]
+            epoch, step = epoch + 1, 0
 
 
 def reseed(seed: int, *place: int) -> None:

@@ -16,13 +16,12 @@ from cogexp.models.compute.device import Hardware
 from cogexp.models.compute.heap import keep_freed_memory
 from cogexp.models.parts import trainable
 from cogexp.training import processes
-from cogexp.training.batches import Batches
 from cogexp.training.callbacks.recording import ProgressBar
 from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.learner import Learner, build_optimizer, build_schedule
-from cogexp.training.loop import Callback, Loop, Progress
+from cogexp.training.loop import Batches, Callback, Loop, Progress
 from cogexp.training.losses import SFT, Loss
 from cogexp.training.objective import Objective
 

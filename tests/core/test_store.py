@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from cogexp.core.files import share
-from cogexp.core.store import Store, content_hash, fingerprint
-from cogexp.core.store_inventory import prunable, prune, take_inventory
+from cogexp.core.store import Store, content_hash, fingerprint, prunable, prune, take_inventory
 
 
 def write(text):

@@ -2,9 +2,17 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from cogexp.evaluate import text
-from cogexp.evaluate.estimates import Sum, over_examples, over_tokens, perplexity, score_of
-from cogexp.evaluate.predictions import FLOOR, Predictions, Sums
+from cogexp.evaluate import measure as text
+from cogexp.evaluate.estimates import (
+    FLOOR,
+    Predictions,
+    Sum,
+    Sums,
+    over_examples,
+    over_tokens,
+    perplexity,
+    score_of,
+)
 from tests.tiny import tiny_tokenizer
 
 

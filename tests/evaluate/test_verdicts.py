@@ -9,8 +9,7 @@ from cogexp.evaluate.questions import Asking, native_format, pose
 from cogexp.evaluate.scorers.comparing import ToolCalls
 from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat
-from cogexp.evaluate.tool_calls.early_stop import PATIENCE, LostCall
-from cogexp.evaluate.tool_calls.formats import written_calls
+from cogexp.evaluate.tool_calls.formats import PATIENCE, LostCall, written_calls
 from cogexp.evaluate.tool_calls.verdicts import Verdict, judge, schema_fault
 from cogexp.runtime.chat.renderer import Renderer
 from cogexp.runtime.llama.jobs import common_length

@@ -14,10 +14,10 @@ from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ExportError
 from cogexp.core.results import read_examples
 from cogexp.core.store import Store
-from cogexp.making.export.readback import read_logits
+from cogexp.making.export.splitting import read_logits
 from cogexp.making.export.stage import export
 from cogexp.models.build import plan_model
-from cogexp.models.logits import Witness, logit_error
+from cogexp.models.parts import Witness, logit_error
 from cogexp.runtime.llama.child import run_in_child
 from tests.making.export.models import random_model, save
 from tests.tiny import tiny_tokenizer

@@ -9,7 +9,7 @@ from cogexp.flows.comparing import compare
 from cogexp.launch.next_command import tuning_hint
 from cogexp.report.comparison import as_json
 from cogexp.report.terminal import comparison_text, levels_table
-from cogexp.select.settings import show
+from cogexp.select.rows import show
 from tests.report.made_up import (
     calls,
     usual_scores,

@@ -8,8 +8,7 @@ import pytest
 
 from cogexp.cli import main
 from cogexp.core.files import share
-from cogexp.core.store import Store
-from cogexp.core.store_inventory import DAY, prunable, prune, take_inventory
+from cogexp.core.store import DAY, Store, prunable, prune, take_inventory
 
 HOLD = "import sys, filelock; l = filelock.FileLock(sys.argv[1]); l.acquire(); print(); input()"
 

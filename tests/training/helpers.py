@@ -5,9 +5,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from cogexp.core.config.training import OptimizerConfig, TrainerConfig
 from cogexp.data.examples import Example
 from cogexp.models.compute.device import choose_hardware
-from cogexp.training.batches import ShuffledBatches
 from cogexp.training.checkpoints import Checkpoints
-from cogexp.training.loop import Callback, Loop, Progress
+from cogexp.training.loop import Callback, Loop, Progress, ShuffledBatches
 from cogexp.training.setup import build_learner, prepare_objective
 from tests.making.export.models import GRANITE, LONGROPE
 

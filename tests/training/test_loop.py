@@ -9,8 +9,8 @@ import transformers
 from cogexp.core.config.training import OptimizerConfig
 from cogexp.core.errors import ConfigError, TrainingError
 from cogexp.models.compute.device import choose_hardware
-from cogexp.training.batches import ShuffledBatches
 from cogexp.training.learner import build_optimizer, build_schedule
+from cogexp.training.loop import ShuffledBatches
 from tests.training.helpers import (
     AtStep,
     make_loop,

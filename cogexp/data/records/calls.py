@@ -7,14 +7,7 @@ from typing import Any
 
 from cogexp.core.errors import DataError
 from cogexp.data.examples import Record
-from cogexp.data.read.rows import (
-    BadRow,
-    as_text,
-    first_of,
-    is_blank,
-    parse_json,
-    structured,
-)
+from cogexp.data.read.rows import BadRow, as_text, first_of, is_blank, parse_json, structured
 
 _GROUPS = ("functionDeclarations", "function_declarations", "tools")  # Gemini's and Bedrock's
 _CAPITAL_TYPES = ("OBJECT", "STRING", "INTEGER", "NUMBER", "BOOLEAN", "ARRAY")

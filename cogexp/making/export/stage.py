@@ -17,7 +17,7 @@ from cogexp.making.export.verify import TOLERANCE, verify_logits, verify_tokeniz
 from cogexp.making.export.vocabulary import Splitting, Vocabulary, read_vocabulary
 from cogexp.making.export.writer import start_file, write_gguf
 from cogexp.models.loading import read_config
-from cogexp.models.logits import Witness
+from cogexp.models.parts import Witness
 from cogexp.models.tokenizer import load_tokenizer
 from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.runtime.chat.probe import end_of_turn

@@ -11,20 +11,22 @@ import torch
 
 from cogexp.core import console
 from cogexp.core.errors import ExportError
-from cogexp.making.export.readback import Reading, read_logits, read_tokenizer
 from cogexp.making.export.splitting import (
     AWKWARD,
     Chat,
+    Reading,
     differs_in_space_only,
     first_difference,
     parting,
     probe_chats,
     probe_texts,
+    read_logits,
+    read_tokenizer,
     real_ids,
 )
 from cogexp.making.export.writer import DTYPES, Checkpoint
 from cogexp.models.loading import load_model
-from cogexp.models.logits import Logits, Witness, fp32_logits, logit_error
+from cogexp.models.parts import Logits, Witness, fp32_logits, logit_error
 from cogexp.runtime.chat.probe import end_of_turn
 from cogexp.runtime.chat.renderer import added_bos, encode, render_chat
 from cogexp.runtime.llama.child import run_in_child

@@ -18,25 +18,22 @@ from cogexp.core.files import write_text
 from cogexp.core.results import METRICS_FILE, json_line, read_metrics
 from cogexp.data.examples import Example, sample_indices
 from cogexp.making.export.vocabulary import tokenizer_spec
-from cogexp.making.prune import augment
 from cogexp.making.prune.pruning import layers_to_keep, pruned, second_moments
-from cogexp.making.prune.rows import TOP_TOKENS, RecoveryRows
+from cogexp.making.prune.rows import AUGMENTING_VERSION, TOP_TOKENS, RecoveryRows
 from cogexp.making.prune.shapes import Cut, Shape, asked_for, prunable_family, shape_of, steps_to
 from cogexp.making.prune.vocabulary import retokenized, trimmed, used_in
 from cogexp.models.compute.device import choose_hardware
 from cogexp.models.compute.heap import release_memory
 from cogexp.models.compute.packing import pack
-from cogexp.models.logits import Witness
-from cogexp.models.parts import count_parameters, ids_in, keep_tokens
+from cogexp.models.parts import Witness, count_parameters, ids_in, keep_tokens
 from cogexp.models.save import save_model
 from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import processes
-from cogexp.training.batches import ShuffledBatches
 from cogexp.training.callbacks.recording import DistillationCurve
 from cogexp.training.distillation import Distillation
 from cogexp.training.inputs import Inputs
 from cogexp.training.job import WITNESS_FILE
-from cogexp.training.loop import Metrics
+from cogexp.training.loop import Metrics, ShuffledBatches
 from cogexp.training.stage import SavedModel
 
 VERSION = 4
@@ -118,7 +115,7 @@ class Shrinker:
             round(effort * RECOVERY_TOKENS * self.full_shape.weights / shape.weights) * is_trained
         )
         inputs = {
-            "version": [VERSION, augment.VERSION],
+            "version": [VERSION, AUGMENTING_VERSION],
             "models": [full.key, parent.key],
             "shape": shape,
             "tokenizer": tokenizer_key(self.tokenizer),

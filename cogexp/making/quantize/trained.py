@@ -32,8 +32,8 @@ from cogexp.models.families import family_of
 from cogexp.models.loading import load_model
 from cogexp.runtime.llama.files import decoded
 from cogexp.runtime.llama.header import read_header
-from cogexp.training.batches import ShuffledBatches
 from cogexp.training.distillation import Distillation
+from cogexp.training.loop import ShuffledBatches
 from cogexp.training.objective import Objective
 
 _SMALLEST_FP16 = 2.0**-24

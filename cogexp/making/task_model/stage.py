@@ -30,8 +30,7 @@ from cogexp.making.task_model.tokens import Speller, new_tokenizer
 from cogexp.making.task_model.variation import Varier
 from cogexp.models.compute.device import Hardware
 from cogexp.models.compute.heap import release_memory
-from cogexp.models.logits import Witness
-from cogexp.models.parts import count_parameters, trainable
+from cogexp.models.parts import Witness, count_parameters, trainable
 from cogexp.models.save import save_model
 from cogexp.models.tokenizer import load_tokenizer
 from cogexp.training.job import WITNESS_FILE

@@ -13,8 +13,7 @@ from typing import Any
 from cogexp.core import console
 from cogexp.core.results import UNTRAINED
 from cogexp.report.comparison import Comparison
-from cogexp.select.rows import FILE, Row
-from cogexp.select.settings import SEED, label, of_training
+from cogexp.select.rows import FILE, SEED, Row, label, of_training
 
 INK, FAINT, ACCENT = "#1c2430", "#687385", "#c2410c"
 _WIDTH = 10.4  # inches

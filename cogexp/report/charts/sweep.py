@@ -20,8 +20,7 @@ from cogexp.report.charts.figure import (
     training_name,
 )
 from cogexp.report.columns import write_spread
-from cogexp.select.rows import Row, SeedGroup, over_seeds
-from cogexp.select.settings import label, of_training
+from cogexp.select.rows import Row, SeedGroup, label, of_training, over_seeds
 from cogexp.select.verdicts import Ranking
 
 _PANELS = {"train/loss": "training loss", "eval/loss": "held-out loss"}

@@ -6,7 +6,7 @@ from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.config.training import ModelConfig
 from cogexp.core.store import Store
 from cogexp.making.export.adapter import export_adapter
-from cogexp.making.export.readback import read_logits
+from cogexp.making.export.splitting import read_logits
 from cogexp.making.export.stage import export
 from cogexp.making.export.verify import Mismatch
 from cogexp.models.lora import add_adapter, merge_adapter

@@ -4,7 +4,7 @@ import torch
 
 from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.errors import ExportError
-from cogexp.making.export.readback import read_logits
+from cogexp.making.export.splitting import read_logits
 from cogexp.making.export.stage import check_exportable
 from cogexp.models.families import FAMILIES
 from cogexp.runtime.llama.child import run_in_child

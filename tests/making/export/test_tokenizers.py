@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.errors import ExportError
 from cogexp.making.export import splitting
-from cogexp.making.export.readback import read_tokenizer, try_splittings
+from cogexp.making.export.splitting import read_tokenizer, try_splittings
 from cogexp.making.export.stage import check_exportable
 from cogexp.making.export.verify import verify_tokenizer
 from cogexp.making.export.vocabulary import read_vocabulary

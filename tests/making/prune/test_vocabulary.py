@@ -9,7 +9,7 @@ from cogexp.core.store import Store
 from cogexp.data.prepare import prepare
 from cogexp.making.export.splitting import AWKWARD
 from cogexp.making.export.stage import export
-from cogexp.making.prune.augment import Augmenter, Pieces
+from cogexp.making.prune.rows import Augmenter, Pieces
 from cogexp.making.prune.vocabulary import retokenized, trimmed, used_in
 from cogexp.models.parts import ids_in, keep_tokens
 from cogexp.models.tokenizer import load_tokenizer

@@ -9,7 +9,7 @@ from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
 from cogexp.data.examples import Example, Split
-from cogexp.making.export.readback import read_logits
+from cogexp.making.export.splitting import read_logits
 from cogexp.making.export.stage import export
 from cogexp.making.export.verify import logit_error
 from cogexp.making.quantize.calibration import read_imatrix

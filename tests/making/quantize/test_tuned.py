@@ -10,7 +10,7 @@ from cogexp.core.config.shipping import QuantizingConfig
 from cogexp.core.config.training import TrainerConfig
 from cogexp.core.errors import ConfigError, ModelError
 from cogexp.core.store import Store
-from cogexp.making.export.readback import read_logits
+from cogexp.making.export.splitting import read_logits
 from cogexp.making.export.stage import export
 from cogexp.making.quantize.stage import quantize, within_reach
 from cogexp.making.quantize.tuned import gradients

@@ -29,7 +29,7 @@ from cogexp.models.families import (
     Part,
     family_of,
 )
-from cogexp.models.logits import Logits, fp32_logits, logit_error
+from cogexp.models.parts import Logits, fp32_logits, logit_error
 
 _CHECKED_TOKENS, _TOLERANCE = 24, 1e-3
 # A prompt's token counts only through the attention that answers pay to it. A row's first token

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from cogexp.evaluate import measure as text
+from cogexp.evaluate import measure
 from cogexp.evaluate.estimates import (
     FLOOR,
     Predictions,
@@ -83,10 +83,10 @@ def test_a_text_read_in_blocks_has_the_tokens_of_the_whole(story, monkeypatch, m
         seen.append(len(piece))
         return tokenizer.encode(" " + piece if marks_the_start and piece else piece)
 
-    monkeypatch.setattr(text, "_BLOCK", 300)
-    chunks = list(text.chunks(story, tokenize, 64, bos=None))
+    monkeypatch.setattr(measure, "_BLOCK", 300)
+    chunks = list(measure.chunks(story, tokenize, 64, bos=None))
     assert max(seen) < 900
     whole = tokenize(story.read_text()[:-1])
     assert chunks == [whole[at : at + 64] for at in range(0, len(whole) - 63, 64)]
-    with_bos = list(text.chunks(story, tokenize, 64, bos=0))
+    with_bos = list(measure.chunks(story, tokenize, 64, bos=0))
     assert with_bos[:2] == [[0, *whole[:63]], [0, *whole[64:127]]]

@@ -76,6 +76,8 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
 def _title(comparison: Comparison) -> str:
     shared = _shared_config(comparison)
     model, data = (Path(show(shared.get(key))).name for key in ("model.name", "data.path"))
+    if any(run.result.rivals for run in comparison.runs):  # model.name plays no part in those
+        model = "a task model" if len(comparison.runs) == 1 else ""
     what = "Run" if len(comparison.runs) == 1 else f"{len(comparison.runs)} runs"
     return what + f" of {model}" * bool(model) + f" on {data}" * bool(data)
 

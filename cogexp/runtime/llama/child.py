@@ -241,7 +241,7 @@ def serve() -> None:
     os.dup2(2, 1)  # stray prints join the log
     parent = int(os.environ[_PARENT])
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
             function, args, kwargs = pickle.loads(pickle.load(sys.stdin.buffer))
             result = function(*args, **kwargs)

@@ -11,6 +11,7 @@ HIDDEN = "(hidden)"
 
 # Keys whose text is a choice, or the name of a model, a file or a class.
 _NAMES = (
+    *("shrink.method", "shrink.encoder"),
     *("experiment", "model", "data", "objective", "optimizer", "precision", "trainer"),
     *("callbacks", "gguf_eval", "run", "store", "*._target_"),
     *("model.name", "model.revision", "model.tokenizer", "model.lora_targets"),

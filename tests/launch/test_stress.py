@@ -82,6 +82,8 @@ def test_ctrl_c_in_every_stage_leaves_no_process_and_costs_no_result(launch):
     stages = "records tokens train export replies imatrix quantize general_text sensitivity"
     for stage in stages.split():
         run = launch.start(*job, STRESS_MARK=mark)
+        if stage != "records":  # the run before may have got as far as this stage
+            run.wait_for(lambda run=run: "rows read" in run.output)
         run.wait_for(lambda stage=stage: any(launch.store.glob(f"{stage}/*")))
         time.sleep(0.1 * (stage not in ("records", "tokens")))  # until its child has started
         os.killpg(run.process.pid, signal.SIGINT)

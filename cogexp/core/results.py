@@ -227,6 +227,17 @@ class Origin:
 
 
 @dataclass
+class Doubt:
+    """A request that a task model's teacher would have a person look at."""
+
+    prompt: str
+    source: str  # such as "faq.csv, row 214"
+    reply: str  # the teacher's
+    confidence: float  # in that reply
+    expected: str | None = None  # a training row's own answer
+
+
+@dataclass
 class RunResult:
     status: str = "ok"  # or "failed"
     error: str | None = None
@@ -243,6 +254,8 @@ class RunResult:
     teacher: Quality | None = None
     rivals: list[QuantResult] = field(default_factory=list)  # of a task model: TEACHER and TF_IDF
     full: QuantResult | None = None  # before shrinking, where it is not among `quants`
+    doubted: list[Doubt] = field(default_factory=list)  # training rows, the likeliest wrong first
+    to_label: list[Doubt] = field(default_factory=list)  # unlabelled rows, the most useful first
     warnings: list[str] = field(default_factory=list)  # as the terminal gave them
     out_of_time: bool = False  # shrink.minutes ended a search, or cut its training
 

@@ -72,6 +72,7 @@ class Data:
     tokenizer: Any = None  # with the template that training uses
     columns: dict[str, str] = field(default_factory=dict)  # role -> column, as they were read
     held_back: int = 0  # rows of data.path that were held out, and so are not trained on
+    off_topic: Sequence[Record] = ()  # requests without answers, on which a fallback is scored
 
 
 def sample_indices(

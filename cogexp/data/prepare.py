@@ -1,5 +1,6 @@
 """From the data config to tokenized training, held-out and test parts."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,14 +14,23 @@ from cogexp.core.console import counted
 from cogexp.core.errors import DataError
 from cogexp.core.store import Store
 from cogexp.data import bundled, labels
-from cogexp.data.examples import HELD_OUT, TEST, TRAINING, Data, Split
+from cogexp.data.examples import (
+    HELD_OUT,
+    TEST,
+    TRAINING,
+    Data,
+    Record,
+    Split,
+)
 from cogexp.data.frames import spellings_in
 from cogexp.data.read.rows import Request, whole_request
 from cogexp.data.records.reading import reading_lines
-from cogexp.data.records.stage import Records, read_records
+from cogexp.data.records.shapes import system_of
+from cogexp.data.records.stage import Records, extended, read_records, rewritten
 from cogexp.data.split import choose_held_out
-from cogexp.data.tokens.parts import tokenize_parts
+from cogexp.data.tokens.parts import shared, tokenize_parts
 from cogexp.data.tokens.stage import no_split
+from cogexp.runtime.asking import asking
 
 _ROWS_TO_CHOOSE_BY, _MOST_SPARED = 100, 0.2
 _KEYS = {HELD_OUT: "data.eval_path", TEST: "data.test_path"}
@@ -38,10 +48,15 @@ class Needs:
     replies_alone: bool = False  # the teacher has nothing else to give
     text_is_prompt: bool = False
     validation: bool = False  # a search uses up the held-out rows, so a test part must lie beyond
+    unanswered: bool = False  # training rows may lack their answers, and stay so
+
+    @property
+    def may_lack_answers(self) -> bool:
+        return self.unanswered or bool(self.answer)
 
 
 @dataclass
-class _Parts:
+class Parts:
     """The rows on their way from the files to the parts, and what to tell the user of it."""
 
     rows: Rows
@@ -50,6 +65,13 @@ class _Parts:
     held_back: int = 0
     lines: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    own: Records | None = None  # the training rows that the user answered
+
+    def columns(self, cfg: DataConfig) -> dict[str, str]:
+        """By their roles, as they were read."""
+        counts = self.rows[TRAINING].counts
+        answers = (counts.guessed | cfg.columns).get("output")
+        return counts.asked | ({"output": answers} if answers else {})
 
 
 def prepare(
@@ -64,6 +86,11 @@ def prepare(
     `context` is the most tokens that the model takes.
     """
     needs = needs or Needs()
+    return tokenized(divide(cfg, store, needs), cfg, tokenizer, store, context, needs)
+
+
+def divide(cfg: DataConfig, store: Store, needs: Needs) -> Parts:
+    """The first half of `prepare`, which takes no tokenizer."""
     given = _read_parts(cfg, store, needs)
     _say_how_read(given)
     is_text = given[TRAINING].counts.is_text
@@ -76,19 +103,62 @@ def prepare(
         console.say(line)
     for line in parts.warnings:
         console.warn(line)
-    rows = parts.rows if is_text else _answered(parts, needs, store)
-    for name in [name for name in rows if name != TRAINING and parts.has_labels]:
-        labels.say_unknown(rows[name], name, rows[TRAINING], name in parts.given)
+    if not is_text:
+        own, parts.rows = _own(parts.rows, needs), _answered(parts, needs, store)
+        parts.own = own[0] if own else None
+    for name in [name for name in parts.rows if name != TRAINING and parts.has_labels]:
+        training = _own(parts.rows, needs)[0]
+        labels.say_unknown(parts.rows[name], name, training, name in parts.given)
+    return parts
+
+
+def tokenized(
+    parts: Parts, cfg: DataConfig, tokenizer: Any, store: Store, context: int | None, needs: Needs
+) -> Data:
+    rows = parts.rows
     tokenizer, splits = tokenize_parts(rows, cfg, tokenizer, store, context, needs.pairs)
     train = splits[TRAINING]
     if needs.answer and parts.has_labels:
         train = replace(train, labelled=True)
-    elif needs.answer and (own := _own(parts.rows, needs)) and not is_text:
-        train = replace(train, own=(own[0].mapped(), own[0].answers))
-    held_out, counts = splits.get(HELD_OUT) or no_split(), rows[TRAINING].counts
-    answers = (counts.guessed | cfg.columns).get("output")
-    columns = counts.asked | ({"output": answers} if answers else {})
-    return Data(train, held_out, splits.get(TEST), tokenizer, columns, parts.held_back)
+    elif needs.answer and parts.own:
+        train = replace(train, own=(parts.own.mapped(), parts.own.answers))
+    held_out = splits.get(HELD_OUT) or no_split()
+    return Data(train, held_out, splits.get(TEST), tokenizer, parts.columns(cfg), parts.held_back)
+
+
+def untokenized(parts: Parts, cfg: DataConfig) -> Data:
+    """For models that have yet to get their tokens. Rows without an answer are left out."""
+
+    def bare(records: Records) -> Split:
+        own = records.where(~records.unanswered)
+        whole = replace(
+            no_split(), records=own.mapped(), sources=own.sources(), answers=own.answers
+        )
+        return replace(whole, key=own.key, records_key=own.key, labelled=own.counts.labelled)
+
+    splits = {name: bare(records) for name, records in parts.rows.items()}
+    train, held_out = splits[TRAINING], splits.get(HELD_OUT) or no_split()
+    return Data(train, held_out, splits.get(TEST), None, parts.columns(cfg), parts.held_back)
+
+
+def requests_in(path: str, cfg: DataConfig, beside: Records, store: Store) -> Records:
+    """Rows without their answers. They take the system prompt and tools that `beside` share."""
+    request = replace(whole_request(path, cfg), may_lack_answer=True, text_is_prompt=True)
+    records = read_records(path, request, store)
+    _say_how_read({path: records})
+    if records.counts.is_text or beside.counts.is_text:
+        name = (records if records.counts.is_text else beside).name
+        raise DataError(f"{name} is plain text. Give a file with one request in each row.")
+    system = shared(beside, lambda x: system_of(x["messages"]))
+    tools = shared(beside, lambda x: x.get("tools"))
+
+    def change(record: Record) -> Record:
+        turns = asking(record)["messages"]
+        if system and not system_of(turns):
+            turns = [{"role": "system", "content": system}, *turns]
+        return ({"tools": tools} if tools else {}) | record | {"messages": turns}
+
+    return rewritten(records, change, ["asked", system, json.dumps(tools)], store)
 
 
 def prepare_file(
@@ -100,7 +170,7 @@ def prepare_file(
     context: int | None = None,
 ) -> tuple[Any, Split]:
     """The whole of another path, with a tokenizer that suits it. `part` names it to the user."""
-    parts = _Parts({part: read_records(path, whole_request(path, cfg), store)})
+    parts = Parts({part: read_records(path, whole_request(path, cfg), store)})
     _say_how_read(parts.rows)
     _merge_spellings(parts, Needs(), store)
     for line in parts.lines:
@@ -130,8 +200,9 @@ def training_texts(
 def _read_parts(cfg: DataConfig, store: Store, needs: Needs) -> Rows:
     def request_for(path: str) -> Request:
         request = whole_request(path, cfg)
-        request.may_lack_answer, request.text_is_prompt = bool(needs.answer), needs.text_is_prompt
-        return request
+        return replace(
+            request, may_lack_answer=needs.may_lack_answers, text_is_prompt=needs.text_is_prompt
+        )
 
     def other(path: str, split: str, required: bool) -> Records:
         request = replace(request_for(path), split=split, split_is_required=required)
@@ -149,8 +220,11 @@ def _read_parts(cfg: DataConfig, store: Store, needs: Needs) -> Rows:
     return parts
 
 
-def _divide(given: Rows, cfg: DataConfig, store: Store, needs: Needs) -> _Parts:
-    parts = _Parts(dict(given))
+def _divide(given: Rows, cfg: DataConfig, store: Store, needs: Needs) -> Parts:
+    parts = Parts(dict(given))
+    if cfg.unlabelled and needs.may_lack_answers:
+        more = requests_in(cfg.unlabelled, cfg, given[TRAINING], store)
+        parts.rows[TRAINING] = extended(given[TRAINING], more.stream(), more.entry.key, store)
     _merge_spellings(parts, needs, store)
     _keep_apart(parts, needs)
     rows = parts.rows
@@ -165,10 +239,14 @@ def _divide(given: Rows, cfg: DataConfig, store: Store, needs: Needs) -> _Parts:
         rest, fraction = rows[TRAINING], cfg.eval_fraction
         chooses = needs.validation and name == HELD_OUT
         # Few rows repeat few phrasings, which even a model that knows no language can learn.
-        if by_wording := chooses and 0 < fraction * len(rest) < _ROWS_TO_CHOOSE_BY:
-            fraction = max(fraction, min(_ROWS_TO_CHOOSE_BY / len(rest), _MOST_SPARED))
-        if (chosen := _held_out(rest, fraction, cfg.split_seed, needs, by_wording)).any():
-            rows |= {TRAINING: rest.where(~chosen), name: rest.where(chosen)}
+        own = _is_own(rest, needs)
+        if by_wording := chooses and 0 < fraction * own.sum() < _ROWS_TO_CHOOSE_BY:
+            fraction = max(fraction, min(_ROWS_TO_CHOOSE_BY / int(own.sum()), _MOST_SPARED))
+        chosen = np.zeros(len(rest), bool)
+        chosen[own] = choose_held_out(rest.where(own), fraction, cfg.split_seed, by_wording)
+        if chosen.any():
+            gone = chosen | (~own & np.isin(rest.prompts, rest.prompts[chosen]))
+            rows |= {TRAINING: rest.where(~gone), name: rest.where(chosen)}
             parts.held_back += int(chosen.sum())
     if HELD_OUT not in rows and cfg.eval_fraction:
         parts.warnings.append("Too few rows differ to hold any out. Set data.eval_path.")
@@ -178,11 +256,11 @@ def _divide(given: Rows, cfg: DataConfig, store: Store, needs: Needs) -> _Parts:
 
 def _own(rows: Rows, needs: Needs) -> list[Records]:
     """The rows that the user answered, of each part that has some."""
-    own = (x.where(~x.unanswered) if needs.answer else x for x in rows.values())
+    own = (x.where(~x.unanswered) if needs.may_lack_answers else x for x in rows.values())
     return [records for records in own if len(records)]
 
 
-def _merge_spellings(parts: _Parts, needs: Needs, store: Store) -> None:
+def _merge_spellings(parts: Parts, needs: Needs, store: Store) -> None:
     own = _own(parts.rows, needs)
     parts.has_labels = bool(own) and not needs.pairs and labels.has_labels(own[0])
     if parts.has_labels:
@@ -191,7 +269,7 @@ def _merge_spellings(parts: _Parts, needs: Needs, store: Store) -> None:
         parts.lines += spellings.lines()
 
 
-def _keep_apart(parts: _Parts, needs: Needs) -> None:
+def _keep_apart(parts: Parts, needs: Needs) -> None:
     """No row is scored whose question was trained on, and none both chooses a file and tests it.
 
     It comes before rows are drawn from data.path, so that every draw leaves the same test rows.
@@ -199,7 +277,7 @@ def _keep_apart(parts: _Parts, needs: Needs) -> None:
     rows = parts.rows
     for name in [name for name in rows if name != TRAINING]:
         training, records = rows[TRAINING], rows[name]
-        if needs.answer:  # a row with no answer is worth less than one that can be scored
+        if needs.may_lack_answers:  # a row with no answer is worth less than one that can be scored
             spare = training.unanswered & np.isin(training.prompts, records.prompts)
             if spare.any() and not spare.all():
                 rows[TRAINING] = training = training.where(~spare)
@@ -226,7 +304,7 @@ def _seen(records: Records, others: Records) -> NDArray[np.bool_]:
     return np.isin(records.prompts ^ records.answers, others.prompts ^ others.answers)
 
 
-def _leave_out(parts: _Parts, name: str, seen: NDArray[np.bool_], why: str) -> None:
+def _leave_out(parts: Parts, name: str, seen: NDArray[np.bool_], why: str) -> None:
     records = parts.rows.pop(name)
     if not seen.all():
         parts.rows[name] = records.where(~seen)
@@ -238,18 +316,13 @@ def _leave_out(parts: _Parts, name: str, seen: NDArray[np.bool_], why: str) -> N
         )
 
 
-def _held_out(
-    records: Records, fraction: float, seed: int, needs: Needs, by_wording: bool
-) -> NDArray[np.bool_]:
+def _is_own(records: Records, needs: Needs) -> NDArray[np.bool_]:
     """Scores are against the user's own answers, wherever there are any."""
-    own = ~records.unanswered if needs.answer else np.ones(len(records), bool)
-    own |= not own.any()
-    chosen = np.zeros(len(records), bool)
-    chosen[own] = choose_held_out(records.where(own), fraction, seed, by_wording)
-    return chosen | (~own & np.isin(records.prompts, records.prompts[chosen]))
+    own = ~records.unanswered if needs.may_lack_answers else np.ones(len(records), bool)
+    return own | (not own.any())
 
 
-def _answered(parts: _Parts, needs: Needs, store: Store) -> Rows:
+def _answered(parts: Parts, needs: Needs, store: Store) -> Rows:
     if not needs.answer:
         return parts.rows
     answered = {}

@@ -1,10 +1,8 @@
 """The search for a task model: sizes from small to large, until one is as good as its teacher."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from cogexp.core import console
 from cogexp.core.config.experiment import Config
@@ -21,9 +19,9 @@ from cogexp.core.results import (
     read_metrics,
 )
 from cogexp.core.store import Store
-from cogexp.data.examples import Data, Record, Split, sample_indices
+from cogexp.data.examples import Record, sample_indices
 from cogexp.data.framing import CALL, Frame, NoFrame, Row, request_of
-from cogexp.data.prepare import Needs, prepare
+from cogexp.data.prepare import Needs, divide, untokenized
 from cogexp.data.read.rows import whole_request
 from cogexp.data.records.stage import read_records
 from cogexp.evaluate.marking import field_scores, mark, scores_of
@@ -50,11 +48,6 @@ from cogexp.training.callbacks.recording import record
 
 _ROWS_LOOKED_AT = 50_000
 _CALLS = CallFormat(opening=CALL[0].strip(), closing=CALL[1].strip(), padding="\n")
-# Reading a run's rows takes a template. This one leaves nothing out, and nothing is trained on it.
-_EVERYTHING = (
-    "{{ tools | tojson if tools else '' }}{% for turn in messages %}{{ turn.content }} "
-    "{{ turn.tool_calls | tojson if turn.tool_calls else '' }}{{ eos_token }}{% endfor %}"
-)
 
 Answers = Callable[[Sequence[Record]], list[str]]
 
@@ -113,9 +106,7 @@ class _TaskBench(Scoring):
         rows = read.mapped()
         Frame((rows[at] for at in sample_indices(len(rows), _ROWS_LOOKED_AT)), read.counts.labelled)
         encoder = Encoder(cfg.shrink.encoder)
-        data = prepare(
-            cfg.data, _for_reading(encoder.tokenizer), store, None, Needs(validation=True)
-        )
+        data = untokenized(divide(cfg.data, store, Needs(validation=True)), cfg.data)
         self.splits = {"eval": data.eval} | ({"test": data.test} if data.test else {})
         # Those that were drawn from data.path, validation rows first.
         drawn = [*data.eval.records, *(data.test.records if data.test else ())]
@@ -131,7 +122,7 @@ class _TaskBench(Scoring):
         self.school = School(
             self.frame, self.rows(records), encoder, hardware, store, cfg.seed, cfg.shrink.effort
         )
-        super().__init__(cfg, _without_tokens(data), store)
+        super().__init__(cfg, data, store)
 
     def rows(self, records: Sequence[Record]) -> list[Row]:
         rows = list(map(self.frame.read, records))
@@ -184,27 +175,14 @@ def _check_keys(cfg: Config) -> None:
         "trainer.max_steps=0": cfg.trainer.max_steps == 0,
         "shrink.effort=0": not cfg.shrink.effort,
         "gguf_eval.tools": cfg.gguf_eval.tools,
+        "gguf_eval.text": cfg.gguf_eval.text,
+        "gguf_eval.general": cfg.gguf_eval.general,
         "gguf_eval.target_mb": cfg.gguf_eval.target_mb,
     }.items():
         if is_set and cfg.shrink.method == "scratch":
             raise ConfigError(f"shrink.method=scratch cannot follow {key}. Leave one of them out.")
         if is_set:
             raise NoFrame(f"{key} asks for a language model")
-
-
-def _for_reading(tokenizer: Any) -> Any:
-    own = copy(tokenizer)
-    own.chat_template, own.eos_token = _EVERYTHING, own.eos_token or own.sep_token
-    return own
-
-
-def _without_tokens(data: Data) -> Data:
-    """Each student has other tokens, so no loss is measured."""
-
-    def bare(split: Split) -> Split:
-        return replace(split, examples=[], record_of=[])
-
-    return replace(data, eval=bare(data.eval), test=data.test and bare(data.test))
 
 
 def _score_rivals(school: School, split: str, bench: _TaskBench, folder: RunFolder) -> None:

@@ -28,6 +28,7 @@ _RECORDS = (
 INPUT_KEYS = (
     *("model.name", "model.tokenizer", "objective.teacher", "trainer.resume_from", "store"),
     *("data.path", "data.eval_path", "data.test_path", "data.tools"),
+    *("data.unlabelled", "data.off_topic"),
     *("gguf_eval.text", "gguf_eval.tools", "gguf_eval.calibration"),
     *("gguf_eval.judge", "gguf_eval.general"),
 )

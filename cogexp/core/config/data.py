@@ -32,6 +32,8 @@ class DataConfig(Section):
     path: str = "rts"  # file, folder, glob, hub id, or the name of bundled data
     eval_path: str | None = None  # None: the bundled held-out part, or a seeded split of `path`
     test_path: str | None = None
+    unlabelled: str | None = None  # requests without answers, for a teacher to answer
+    off_topic: str | None = None  # requests that are to get `fallback.reply`
     subset: str | None = None  # of a hub data set; or a workbook's sheet
     split: str = "train"
     eval_split: str | None = None

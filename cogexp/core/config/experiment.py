@@ -7,7 +7,13 @@ from typing import Any, ClassVar, TypeVar
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.publishing import HubConfig, LoggerConfig
 from cogexp.core.config.rules import Section, number
-from cogexp.core.config.shipping import PickConfig, QuantizingConfig, ScoringConfig, ShrinkConfig
+from cogexp.core.config.shipping import (
+    FallbackConfig,
+    PickConfig,
+    QuantizingConfig,
+    ScoringConfig,
+    ShrinkConfig,
+)
 from cogexp.core.config.targets import refuse_unknown
 from cogexp.core.config.training import (
     CallbacksConfig,
@@ -23,6 +29,7 @@ from cogexp.core.errors import ConfigError
 _OPEN = "arguments"
 _WSD, _CALIBRATING = "optimizer.schedule=wsd", "a gguf_eval.method other than plain"
 _PRUNING = "+experiment=smallest, shrink.layers, shrink.mlp or shrink.hidden"
+_TEACHING = "a teacher: objective=distill, or a task model's (+experiment=smallest)"
 
 T = TypeVar("T")
 
@@ -56,6 +63,7 @@ class Config(Section):
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     callbacks: CallbacksConfig = field(default_factory=CallbacksConfig)
     shrink: ShrinkConfig = field(default_factory=ShrinkConfig)
+    fallback: FallbackConfig = field(default_factory=FallbackConfig)
     gguf_eval: GgufEvalConfig = field(default_factory=GgufEvalConfig)
     pick: PickConfig = field(default_factory=PickConfig)
     logger: LoggerConfig = field(default_factory=LoggerConfig)
@@ -69,10 +77,18 @@ class Config(Section):
         gguf, shrink, name = self.gguf_eval, self.shrink, self.objective.name
         methods = gguf.methods | ({"trained"} if shrink.search else set())
         lora = ("lora_alpha", "lora_dropout", "lora_targets", "lora_embeddings")
-        distilling = ("teacher", "top_k", "teacher_weight")
+        distilling, by_url = ("top_k", "teacher_weight"), self.objective.asks_a_server
+        from_scratch = shrink.search and shrink.method != "prune"
+        is_taught = name == "distill" or (shrink.search and by_url)
         needs: list[tuple[Section, tuple[str, ...], Any, str]] = [
             (self.objective, ("beta",), name == "dpo", "objective=dpo"),
             (self.objective, distilling, name == "distill", "objective=distill"),
+            (self.objective, ("teacher",), is_taught, "objective=distill"),
+            (self.objective, ("teacher_model", "write_rows"), by_url, "a URL as objective.teacher"),
+            (self.data, ("unlabelled",), is_taught or from_scratch, _TEACHING),
+            (self.data, ("off_topic",), self.fallback.reply, "fallback.reply"),
+            (self.fallback, ("rate",), self.fallback.reply, "fallback.reply"),
+            (self.fallback, ("reply",), from_scratch, "a task model (+experiment=smallest)"),
             (self.model, lora, self.model.lora_rank, "a model.lora_rank above 0"),
             (self.optimizer, ("decay_ratio",), self.optimizer.schedule == "wsd", _WSD),
             (shrink, ("effort",), shrink.prunes or shrink.search, _PRUNING),

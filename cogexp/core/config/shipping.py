@@ -153,6 +153,23 @@ class ShrinkConfig(Section):
 
 
 @dataclass
+class FallbackConfig(Section):
+    prefix: ClassVar[str] = "fallback."
+
+    reply: str | None = None  # of a task model that is unsure. None: it always answers
+    rate: float = number(0.05, above=0, at_most=0.5)  # of ordinary requests, which may get it
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        reply = self.reply
+        if reply is not None and (not reply or reply != reply.strip() or "<|" in reply):
+            raise ConfigError(
+                f"fallback.reply={reply!r} cannot be served as it is. Give some text, such as "
+                "unsure, with no space at either end and no <| in it."
+            )
+
+
+@dataclass
 class PickConfig(Section):
     prefix: ClassVar[str] = "pick."
 

@@ -87,7 +87,9 @@ class ObjectiveConfig(Section):
     prefix: ClassVar[str] = "objective."
 
     name: str = one_of("sft", "distill", "dpo")
-    teacher: str | None = None  # a hub id, a model folder, a run folder or a GGUF file
+    teacher: str | None = None  # a hub id, a model folder, a run folder, a GGUF file or a URL
+    teacher_model: str | None = None  # where the server at that URL has several
+    write_rows: int = number(0, at_least=0)  # new requests that it writes and answers
     top_k: int = number(32, at_least=2, at_most=1024)
     teacher_weight: float = number(0.75, above=0, at_most=1)  # the rest is on the row's own tokens
     beta: float = number(0.1, above=0)
@@ -97,8 +99,12 @@ class ObjectiveConfig(Section):
         if self.name == "distill" and not self.teacher:
             raise ConfigError(
                 "objective=distill needs objective.teacher: a hub id, a model folder, "
-                "a run folder or a GGUF file."
+                "a run folder, a GGUF file or a server's URL."
             )
+
+    @property
+    def asks_a_server(self) -> bool:
+        return "://" in (self.teacher or "")
 
 
 @dataclass

@@ -17,7 +17,8 @@ _NAMES = (
     *("model.name", "model.revision", "model.tokenizer", "model.lora_targets"),
     *("model.config.model_type", "model.config.hidden_act"),
     *("data.path", "data.eval_path", "data.test_path", "data.tools", "data.encoding"),
-    *("data.subset", "data.split", "data.eval_split"),
+    *("data.subset", "data.split", "data.eval_split", "data.unlabelled", "data.off_topic"),
+    "objective.teacher_model",
     *("objective.name", "objective.teacher", "optimizer.schedule", "precision.name"),
     *("trainer.device", "trainer.strategy", "trainer.resume_from"),
     *("gguf_eval.quant", "gguf_eval.method", "gguf_eval.reference", "gguf_eval.converter"),
@@ -30,7 +31,7 @@ _NAMES = (
 # Keys that hold the user's own words, which go where examples do.
 _WORDS = (
     *("data.system", "data.template_kwargs.*", "data.columns.*"),
-    *("callbacks.samples.prompts", "gguf_eval.rubric"),
+    *("callbacks.samples.prompts", "gguf_eval.rubric", "fallback.reply"),
 )
 # Below this depth a key is no setting's name, but part of a user's own mapping.
 _DEEPEST = 3

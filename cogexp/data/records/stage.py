@@ -6,6 +6,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -124,14 +125,28 @@ def rewritten(
 ) -> Records:
     """`change` meets the records in their order, and gives None for one to leave out."""
 
-    def items() -> Iterator[Item]:
-        for old, source in records.stream():
-            if (new := change(old)) is not None:
-                yield Item(new, json.dumps(new, ensure_ascii=False).encode(), source, False, None)
+    rows = ((change(old), source) for old, source in records.stream())
+    return _in_place_of(records, rows, key, store)
 
+
+def extended(
+    records: Records, more: Iterable[tuple[Record, str]], key: Any, store: Store
+) -> Records:
+    """With `more` after them: records with their sources, for which `key` stands."""
+    return _in_place_of(records, chain(records.stream(), more), ["and", key], store)
+
+
+def _in_place_of(
+    records: Records, rows: Iterable[tuple[Record | None, str]], key: Any, store: Store
+) -> Records:
+    items = (
+        Item(new, json.dumps(new, ensure_ascii=False).encode(), source, False, None)
+        for new, source in rows
+        if new is not None
+    )
     inputs = {"version": VERSION, "of": [records.entry.key, records.key], "change": key}
     label = f"the changed rows of {records.name}"
-    entry = store.get("records", inputs, lambda x: _write(x, items(), records.counts), label)
+    entry = store.get("records", inputs, lambda x: _write(x, items, records.counts), label)
     return _opened(records.name, entry)
 
 

@@ -47,9 +47,9 @@ def _suited(tokenizer: Any, parts: Mapping[str, Records], cfg: DataConfig) -> An
     features = {name for records in parts.values() for name in _features(records)}
     system, tools = cfg.system, None
     if training := parts.get(TRAINING):
-        if not system and (system := _shared(training, lambda x: system_of(x["messages"]))):
+        if not system and (system := shared(training, lambda x: system_of(x["messages"]))):
             console.say("All training rows have one system prompt: it becomes the model's default.")
-        if tools := _shared(training, lambda x: x.get("tools")):
+        if tools := shared(training, lambda x: x.get("tools")):
             console.say("All training rows list the same tools: they become the model's default.")
     suited = copy(tokenizer)
     for change in amend_template(
@@ -70,7 +70,7 @@ def _features(records: Records) -> Iterator[str]:
                     yield "remarks"
 
 
-def _shared(records: Records, part_of: Callable[[Record], Any]) -> Any:
+def shared(records: Records, part_of: Callable[[Record], Any]) -> Any:
     values = ("messages" in record and part_of(record) for record, _ in records.stream())
     first = next(values, None)
     return first if first and all(value == first for value in values) else None

@@ -86,4 +86,4 @@ def test_the_tutorial_ends_with_a_served_reply(tiny_llama, llama_tool):
     assert done.returncode == 0, done.stdout + done.stderr
     # So small a model may misspell its label.
     assert re.search(r'"content":"[a-z]+"', done.stdout) and '"stop"' in done.stdout
-    assert '"id","message","reply"\n"101",' in done.stdout and "Ship " in done.stdout
+    assert '"id","message","reply","confidence"\n"101",' in done.stdout and "Ship " in done.stdout

@@ -3,13 +3,14 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from cogexp.api.model import find_model
 from cogexp.api.options import ChatOptions
-from cogexp.api.predictions import Rows
+from cogexp.api.predictions import Mishaps, Reply, Rows
 from cogexp.api.rows import as_path
 from cogexp.core import console
 from cogexp.core.config.data import DataConfig
@@ -19,20 +20,13 @@ from cogexp.data.read.rows import BadRow
 from cogexp.data.records.calls import read_tool_list
 from cogexp.data.records.chats import read_turns
 from cogexp.data.records.reading import ReadCounts
-from cogexp.runtime.asking import Chat, Said, preload, reply_to, report_replies
+from cogexp.runtime.asking import Chat, preload, reply_to, report_replies
 from cogexp.runtime.llama.child import Child
 
 History = Iterable[Mapping[str, Any] | Sequence[str]]
 
 _ROLES = ("system", "user", "assistant")
 _HISTORY = 'Give (question, answer) pairs of texts, or messages with "role" and "content".'
-
-
-class Reply(str):
-    """A model's reply."""
-
-    confidence: float | None  # the product of its tokens' probabilities, with the end token's
-    ended: bool  # False where it was cut off
 
 
 class LoadedModel:
@@ -74,22 +68,19 @@ class LoadedModel:
         said = self._call(reply_to, chat, show, in_pieces=show is not None)
         if said.trouble:
             raise LlamaError(f"{self.path} cannot reply: {said.trouble}.")
-        return _reply(said)
+        return Reply.of(said)
 
     def predict(self, rows: Any) -> list[Reply | None]:
         """A reply for each row, in order. None for one that cannot be asked."""
-        chats, said = self._chats(rows), list[Said]()
-        self._call(report_replies, [self._completed(x) for x in chats if x], said.extend)
-        waiting = iter(said)
-        said = [next(waiting) if x else Said("", False, "it holds no question") for x in chats]
-        if missing := [(at, x.trouble) for at, x in enumerate(said, 1) if x.trouble]:
-            console.warn(
-                f"{len(missing):,} of {len(said):,} rows got no reply (first: row "
-                f"{missing[0][0]}: {missing[0][1]})."
-            )
-        if cut := sum(not (x.ended or x.trouble) for x in said):
-            console.warn(f"{cut:,} replies were cut off. max_reply_tokens raises the limit.")
-        return [None if x.trouble else _reply(x) for x in said]
+        chats, mishaps, replies = self._chats(rows), Mishaps(), dict[int, Reply | None]()
+        asked = {number: self._completed(chat) for number, chat in enumerate(chats, 1) if chat}
+        for number in (number for number, chat in enumerate(chats, 1) if not chat):
+            mishaps.failed.add(f"row {number}: it holds no question")
+        receive = partial(mishaps.receive, numbers=iter(asked), take=replies.__setitem__)
+        self._call(report_replies, list(asked.values()), receive)
+        if failure := mishaps.conclude(len(chats), self._how):
+            console.warn(failure)
+        return [replies.get(number) for number in range(1, len(chats) + 1)]
 
     def _call(self, function: Callable[..., Any], asked: Any, take: Any, **more: Any) -> Any:
         with self._lock:
@@ -138,12 +129,6 @@ def ask(model: Any, prompt: str, history: History | None = (), **options: Any) -
     """One reply, after the turns in `history`. For more than one, `load` the model."""
     with load(model, **options) as loaded:
         return loaded.ask(prompt, history)
-
-
-def _reply(said: Said) -> Reply:
-    reply = Reply(said.text)
-    reply.confidence, reply.ended = said.confidence, said.ended
-    return reply
 
 
 def _turn(role: str, text: str) -> Chat:

@@ -19,7 +19,7 @@ _NEEDS = {
     "chunks": ["text"],
     "mcp": ["tools"],
     **{name: ["judge"] for name in ("rubric", "judge_model")},
-    **{name: ["tools", "data"] for name in (*_ASKING, "scorers", "judge")},
+    **{name: ["tools", "data"] for name in (*_ASKING, "scorers", "judge", "off_topic")},
 }
 
 
@@ -86,6 +86,7 @@ class ScoreOptions(RuntimeOptions):
     chunks: int | None = number(None, at_least=1)
     reference: Path | None = None
     data: str | None = None
+    off_topic: str | None = None
     scorers: Any = None  # names and functions
     judge: str | None = None
     judge_model: str | None = None

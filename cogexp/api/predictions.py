@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -25,10 +25,55 @@ from cogexp.launch.data_options import data_config
 from cogexp.runtime.asking import Chat, Replying, Said, asking, report_replies
 from cogexp.runtime.llama.child import run_in_child
 
-Take = Callable[[int, str | None], None]  # gets a row's number, from 1, and its reply
-
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _LINES, _SHEET = (".jsonl", ".ndjson"), ".xlsx"
+_JOURNAL = 2  # the version of its lines
+
+
+class Reply(str):
+    """A model's reply."""
+
+    confidence: float | None  # the product of its tokens' probabilities, with the end token's
+    ended: bool  # False where it was cut off
+
+    @classmethod
+    def of(cls, said: Said) -> Self:
+        reply = cls(said.text)
+        reply.confidence, reply.ended = said.confidence, said.ended
+        return reply
+
+
+Take = Callable[[int, Reply | None], object]  # gets a row's number, from 1, and its reply
+
+
+@dataclass
+class Mishaps:
+    failed: Tally = field(default_factory=Tally)
+    cut_off: Tally = field(default_factory=Tally)
+
+    def receive(self, batch: Sequence[Said], numbers: Iterator[int], take: Take) -> None:
+        """Hands on the replies to the rows with the next `numbers`."""
+        for said, number in zip(batch, numbers, strict=False):
+            if said.trouble:
+                self.failed.add(f"row {number}: {said.trouble}")
+            elif not said.ended:
+                self.cut_off.add(f"row {number}")
+            take(number, None if said.trouble else Reply.of(said))
+
+    def conclude(self, rows: int, how: Replying) -> str | None:
+        """Warns of replies that were cut off, and says so if some rows got none."""
+        if self.cut_off.count:
+            console.warn(
+                f"{counted(self.cut_off.count, 'row')} got a reply that was cut off at "
+                f"{how.max_tokens} tokens (first: {self.cut_off.first}). --max-reply-tokens "
+                "raises the limit."
+            )
+        if not self.failed.count:
+            return None
+        return (
+            f"{self.failed.count:,} of {rows:,} rows got no reply (first: {self.failed.first}). "
+            "All the others have theirs."
+        )
 
 
 def predict_rows(
@@ -48,12 +93,7 @@ def predict_rows(
             prediction.write(out)
         else:
             prediction.run(take)
-    if not (failed := prediction.failed).count:
-        return None
-    return (
-        f"{failed.count:,} of {prediction.count:,} rows got no reply (first: {failed.first}). "
-        "All the others have theirs."
-    )
+    return prediction.mishaps.conclude(prediction.count, prediction.how)
 
 
 @dataclass(frozen=True)
@@ -79,7 +119,7 @@ class Prediction:
 
     def __init__(self, model: Path, how: Replying, copy: Path, out: Path | None) -> None:
         self.model, self.how, self._copy, self._out = model, how, copy, out
-        self.count, self.failed = 0, Tally()
+        self.count, self.mishaps = 0, Mishaps()
         self._columns: dict[str, None] = {}
         self._asked = self._digest = 0
 
@@ -125,7 +165,7 @@ class Prediction:
         """`take` gets every row, with None where there is no reply."""
         numbers = iter(range(1, self.count + 1))
 
-        def in_place(number: int, reply: str | None) -> None:
+        def in_place(number: int, reply: Reply | None) -> None:
             while (unasked := next(numbers)) < number:
                 take(unasked, None)
             take(number, reply)
@@ -135,26 +175,15 @@ class Prediction:
             take(unasked, None)
 
     def _ask(self, take: Take, done: int = 0) -> None:
-        numbers, cut_off = (number for number, _ in _questions(self._copy, done)), Tally()
+        numbers = (number for number, _ in _questions(self._copy, done))
 
         def received(batch: list[Said]) -> None:
-            for said, number in zip(batch, numbers, strict=False):
-                if said.trouble:
-                    self.failed.add(f"row {number}: {said.trouble}")
-                elif not said.ended:
-                    cut_off.add(f"row {number}")
-                take(number, None if said.trouble else said.text)
+            self.mishaps.receive(batch, numbers, take)
             bar.update(len(batch))
 
         with console.progress("Predicting", self._asked, " rows", initial=done) as bar:
             arguments = self.model, self._copy, self.how, done
             run_in_child(_reply, *arguments, doing="predicting", on_progress=received)
-        if cut_off.count:
-            console.warn(
-                f"{counted(cut_off.count, 'row')} got a reply that was cut off at "
-                f"{self.how.max_tokens} tokens (first: {cut_off.first}). --max-reply-tokens "
-                "raises the limit."
-            )
 
     def write(self, out: Path) -> None:
         """Replies gather in a journal beside `out`, which appears only when it is whole."""
@@ -163,7 +192,7 @@ class Prediction:
             with FileLock(journal.with_suffix(".lock"), blocking=False) as lock:
                 done = self._resume(journal)
                 with journal.open("a", encoding="utf-8", buffering=1) as file:
-                    self._ask(lambda *line: print(json.dumps(line), file=file), done)
+                    self._ask(lambda *line: file.write(_journal_line(*line)), done)
                 self._join(journal, out)
                 journal.unlink()
                 Path(lock.lock_file).unlink(missing_ok=True)
@@ -173,17 +202,19 @@ class Prediction:
 
     def _resume(self, journal: Path) -> int:
         how = replace(self.how, threads=None)
-        heading = f"{fingerprint([content_hash(self.model), self._digest, how])}\n".encode()
+        heading = (
+            f"{fingerprint([_JOURNAL, content_hash(self.model), self._digest, how])}\n".encode()
+        )
         journal.touch()
         with journal.open("r+b") as file:
             done, number, size = 0, 0, len(heading)
             if file.readline() == heading:
                 for line in file:
                     if line.endswith(b"\n"):  # a kill may have cut the last one
-                        number, reply = json.loads(line)
+                        number, reply, _ = json.loads(line)
                         done, size = done + 1, size + len(line)
                         if reply is None:
-                            self.failed.add(f"row {number}")
+                            self.mishaps.failed.add(f"row {number}")
             file.seek(0)
             file.write(heading)
             file.truncate(size)
@@ -191,23 +222,32 @@ class Prediction:
             console.say(f"Going on after row {number:,}.")
         return done
 
+    def _free_name(self, name: str) -> str:
+        names = chain([name, f"model_{name}"], (f"model_{name}_{number}" for number in count(2)))
+        return next(name for name in names if name not in self._columns)
+
     def _join(self, journal: Path, out: Path) -> None:
-        names = chain(["reply", "model_reply"], (f"model_reply_{number}" for number in count(2)))
-        name, kind = next(name for name in names if name not in self._columns), out.suffix.lower()
-        replies = (reply for _, reply in _lines(journal, 1))
-        pairs = ((cells, next(replies) if chat else None) for _, chat, cells in _lines(self._copy))
+        names, kind = list(map(self._free_name, ("reply", "confidence"))), out.suffix.lower()
+        replies = (added for _, *added in _lines(journal, 1))
+        pairs = (
+            (cells, next(replies) if chat else [None, None])
+            for _, chat, cells in _lines(self._copy)
+        )
         if kind in _LINES:
             with (
                 replacing(out) as temporary,
                 temporary.open("w", encoding="utf-8", errors="backslashreplace") as file,
             ):
-                for cells, reply in pairs:
-                    row = cells | {name: json_text(reply)}
+                for cells, added in pairs:
+                    row = cells | dict(zip(names, map(json_text, added), strict=True))
                     parts = (f"{json_text(key)}: {value}" for key, value in row.items())
                     print("{" + ", ".join(parts) + "}", file=file)
             return
-        rows = ([*(cells.get(x, "") for x in self._columns), reply or ""] for cells, reply in pairs)
-        table = chain([[*self._columns, name]], rows)
+        rows = (
+            [*(cells.get(x, "") for x in self._columns), reply or "", confidence]
+            for cells, (reply, confidence) in pairs
+        )
+        table = chain([[*self._columns, *names]], rows)
         if kind == _SHEET:
             write_sheet(out, table)
         elif marked := write_csv(out, table, _SEPARATORS[kind]):
@@ -215,6 +255,10 @@ class Prediction:
                 f"{counted(marked, 'cell')} that a spreadsheet could run as a formula got a ' in "
                 "front. In .xlsx and .jsonl every cell stays as it is."
             )
+
+
+def _journal_line(number: int, reply: Reply | None) -> str:
+    return json.dumps([number, reply, None if reply is None else reply.confidence]) + "\n"
 
 
 def _cell_text(value: Any) -> str:

@@ -27,17 +27,20 @@ from cogexp.launch.data_options import data_config
 
 if TYPE_CHECKING:
     from cogexp.api.model import Shipped
+    from cogexp.api.predictions import Reply
     from cogexp.doctor.findings import Diagnosis
+    from cogexp.evaluate.rows import Row
     from cogexp.evaluate.side_by_side import Settings
 
 T = TypeVar("T")
 
 
-def predict(model: Any, data: Any, *overrides: str, **options: Any) -> list[str | None]:
+def predict(model: Any, data: Any, *overrides: str, **options: Any) -> "list[Reply | None]":
     """A reply for each row, or None where there is none. With `out`, they go to that file."""
     from cogexp.api.predictions import predict_rows
 
-    chosen, replies = PredictOptions.of(options), list[str | None]()
+    chosen = PredictOptions.of(options)
+    replies: list[Reply | None] = []
     if isinstance(data, Sized) and not (isinstance(data, str) or len(data) or chosen.out):
         return replies
     with _on_disk(data) as path:
@@ -69,7 +72,9 @@ def score(*files: Any, data: Any = None, **options: Any) -> list[QuantResult]:
         chosen = ScoreOptions.of({**options, "data": path or None})
         runs = {path: find_model(path) for path in paths if path.is_dir() or run_of(path)}
         paths = [runs[path].path if path in runs else path for path in paths]
-        if _is_among(chosen.replies, chosen.data, chosen.tools, chosen.text, *paths):
+        if _is_among(
+            chosen.replies, chosen.data, chosen.off_topic, chosen.tools, chosen.text, *paths
+        ):
             raise ConfigError(f"--replies {chosen.replies} is also read. Write to another file.")
         settings = _scoring(chosen, overrides, list(runs.values()))
         outcomes = score_files(paths, chosen.reference, settings)
@@ -99,6 +104,7 @@ def _scoring(
         scoring=scoring,
         sampling=_built(Sampling, values),
         context=options.context,
+        off_topic=_off_topic(options, runs),
     )
     if options.data:
         cfg = data_config(options.data, overrides)
@@ -119,6 +125,19 @@ def _scoring(
     if len(suite.cases) < suite.total:
         console.say(f"Scoring {len(suite.cases)} of the {suite.total} cases.")
     return replace(settings, cases=suite.cases)
+
+
+def _off_topic(options: ScoreOptions, runs: Sequence["Shipped"]) -> list["Row"]:
+    from cogexp.api.predictions import Rows
+    from cogexp.data.records.reading import ReadCounts
+    from cogexp.evaluate.questions import off_topic_rows
+
+    if not options.off_topic:
+        return []
+    cfg = data_config(options.off_topic, ())
+    rows = Rows(runs[0].as_trained(cfg) if runs else cfg, own_columns=False)
+    chats = [chat for _, chat, _ in rows.questions(ReadCounts()) if chat]
+    return off_topic_rows(chats, options.cases or len(chats))
 
 
 def diagnose(file: Any, reference: Any = None, **options: Any) -> dict[str, Any]:

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("your own task").add_argument
     add("--data", metavar="FILE", help="questions and answers, read as data.path is")
+    add("--off-topic", metavar="FILE", help="requests that should get the file's fallback")
     add("--scorers", nargs="+", metavar="NAME", help="default: auto")
     add("--judge", metavar="GGUF_OR_URL", help="the model that grades, for the judge scorer")
     add("--judge-model", metavar="NAME", help="on a server that has several")

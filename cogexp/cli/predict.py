@@ -16,16 +16,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser, "data.KEY=VALUE")
     parser.usage = "%(prog)s MODEL FILE [data.KEY=VALUE ...] [options]"
     add("-o", "--out", metavar="OUT", help="the rows and their replies: .csv, .xlsx or .jsonl")
-    add("--json", action="store_true", help='print {"row", "reply"} on each line')
+    add("--json", action="store_true", help='print {"row", "reply", "confidence"} on each line')
     add_replying(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    from cogexp.api.predictions import predict_rows
+    from cogexp.api.predictions import Reply, predict_rows
 
-    def show(number: int, reply: str | None) -> None:
-        one_line = console.printable((reply or "").replace("\n", "\\n"))
-        print(json.dumps({"row": number, "reply": reply}) if options.json else one_line, flush=True)
+    def show(number: int, reply: Reply | None) -> None:
+        if options.json:
+            confidence = None if reply is None else reply.confidence
+            line = json.dumps({"row": number, "reply": reply, "confidence": confidence})
+        else:
+            line = console.printable((reply or "").replace("\n", "\\n"))
+        print(line, flush=True)
 
     if options.out and options.json:
         raise ConfigError("--json prints, and -o writes a file. For JSON in a file: -o OUT.jsonl.")

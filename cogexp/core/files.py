@@ -142,8 +142,8 @@ def _could_run(cell: Any) -> bool:
     return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)
 
 
-def write_sheet(path: Path, rows: Iterable[Sequence[str]]) -> None:
-    """A workbook in which every cell is text."""
+def write_sheet(path: Path, rows: Iterable[Sequence[str | float | None]]) -> None:
+    """A workbook in which every text stays text."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
 
@@ -157,8 +157,8 @@ def write_sheet(path: Path, rows: Iterable[Sequence[str]]) -> None:
         return cell
 
     for number, row in enumerate(rows, 1):
-        check_fits_sheet(path, number, row)
-        sheet.append([as_text(text) if text else None for text in row])
+        check_fits_sheet(path, number, [cell if isinstance(cell, str) else "" for cell in row])
+        sheet.append([(as_text(x) if x else None) if isinstance(x, str) else x for x in row])
     with replacing(path) as temporary:
         book.save(temporary)
 

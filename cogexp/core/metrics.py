@@ -3,7 +3,7 @@
 A scorer's metric needs no entry here. Without one, its name is its title, and higher is better.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +14,13 @@ from cogexp.core.results import NO_CALL, TOOL_STEPS, ExampleResult, Quality, Sco
 GRAMMAR = "_grammar"  # ends the name of a metric on replies that were held to a grammar
 PREFERENCE = "preference_accuracy"
 GENERAL = "general."  # starts that of one on gguf_eval.general
+CALIBRATION = "calibration_error"
+OF_A_FALLBACK = ANSWERED, ANSWERED_ACCURACY, CAUGHT = (
+    "answered",
+    "answered_accuracy",
+    "off_topic_caught",
+)
+_CONFIDENCE_BINS = 10
 _SHARE = "{:.1%}".format
 
 
@@ -182,6 +189,23 @@ _OF_REPLIES = [
     ),
     Metric("chrf", "chrF", "Character n-grams that the reply shares with the answer."),
     Metric("judge_score", "judge's score", "The judge's grade, from 0 to 100%.", short="judge"),
+    Metric(ANSWERED, "answered", "Ordinary rows that did not get the fallback.", detail=1),
+    Metric(
+        ANSWERED_ACCURACY,
+        "right among the answered",
+        "Right replies, among those that are not the fallback.",
+        short="of those right",
+        detail=1,
+    ),
+    Metric(CAUGHT, "off topic caught", "Off-topic rows that got the fallback.", detail=1),
+    Metric(
+        CALIBRATION,
+        "calibration error",
+        "How far the confidence is from the share of right replies. Lower is better.",
+        _number(".3f"),
+        False,
+        detail=3,
+    ),
 ]
 _ELSEWHERE = [
     Metric("text.tokens", "text tokens scored", write="{:,}".format, detail=3),
@@ -210,6 +234,8 @@ def row_values(key: str, lines: Sequence[ExampleResult]) -> list[float]:
     An F1 is no mean over rows, so each gets the whole figure plus its own influence on it, which
     can take it beyond 0 and 1. Macro F1 counts each label apart, and micro F1 all as one.
     """
+    if key == CALIBRATION:
+        return _calibration_gaps(lines)
     counts = [line.counts.get(key, {}) for line in lines]
     found, seen = Counter[str](), Counter[str]()
     for row in counts:
@@ -224,6 +250,17 @@ def row_values(key: str, lines: Sequence[ExampleResult]) -> list[float]:
 
     figure, scale = sum(f1.values()) / len(f1), len(lines) / len(f1)
     return [figure + scale * sum(influence(x, *row[x]) for x in row) for row in counts]
+
+
+def _calibration_gaps(lines: Sequence[ExampleResult]) -> list[float]:
+    """Each line's confidence less its verdict, with the sign that makes its bin's sum positive."""
+    gaps, sums = [], defaultdict[int, float](float)
+    for line in lines:
+        confidence = line.confidence or 0.0
+        place = min(int(confidence * _CONFIDENCE_BINS), _CONFIDENCE_BINS - 1)
+        gaps.append((place, confidence - bool(line.correct)))
+        sums[place] += gaps[-1][1]
+    return [gap if sums[place] >= 0 else -gap for place, gap in gaps]
 
 
 def describe(

@@ -25,6 +25,7 @@ COMPARISON_FILE = "comparison.json"
 METRICS_FILE = "metrics.jsonl"
 CARD_FILE, CARD_MARK = "README.md", "with cogexp."
 UNTRAINED, TEACHER, TF_IDF = "untrained", "teacher", "TF-IDF"
+OFF_TOPIC = "off_topic"  # the split of requests that a file should not answer
 # Where a call is due. A reply that fails a step fails those after it.
 TOOL_STEPS = ("valid_json", "known_tool", "valid_schema", "right_tool", "right_arguments")
 NO_CALL = "rightly_no_call"
@@ -132,7 +133,8 @@ class QuantResult(Quality):
     @property
     def rows(self) -> int:
         """That it was scored on. One that is too long has a score, but no loss."""
-        return max([self.examples or 0, *(score.n for score in self.scores.values())])
+        counts = (score.n for name, score in self.scores.items() if name != "off_topic_caught")
+        return max([self.examples or 0, *counts])
 
     @property
     def lost_to_imatrix(self) -> bool:
@@ -156,13 +158,14 @@ class ExampleResult:
     id: str
     method: str | None = None
     shape: str | None = None
-    split: str = "eval"  # or "test", or "general"
+    split: str = "eval"  # or "test", "general" or OFF_TOPIC
     source: str = ""
     loss: float | None = None  # mean over `tokens` trained tokens
     tokens: int = 0
     prompt: str | None = None  # the last turn before the answer
     expected: str | None = None
     reply: str | None = None
+    confidence: float | None = None  # the probability of the whole reply
     correct: bool | None = None  # None where no scorer tells right from wrong
     reason: str | None = None  # why it is not correct
     call_due: bool | None = None  # False where the right answer is to make no call
@@ -178,6 +181,11 @@ class ExampleResult:
     fields: dict[str, bool] = field(default_factory=dict)  # of a JSON answer: which are right
     # An F1 is pooled over the rows. By its name, and then by label: how many are right, and wrong.
     counts: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+
+    @property
+    def fell_back(self) -> bool:
+        """Whether an ordinary row got the file's fallback in place of an answer."""
+        return self.scores.get("answered") == 0
 
 
 @dataclass

@@ -8,8 +8,18 @@ from typing import Any
 
 from cogexp.core import console
 from cogexp.core.errors import ScorerError
-from cogexp.core.metrics import GRAMMAR, METRICS, PREFERENCE, row_values
-from cogexp.core.results import ExampleResult, FieldScore, Score
+from cogexp.core.metrics import (
+    ANSWERED,
+    ANSWERED_ACCURACY,
+    CALIBRATION,
+    CAUGHT,
+    GRAMMAR,
+    METRICS,
+    OF_A_FALLBACK,
+    PREFERENCE,
+    row_values,
+)
+from cogexp.core.results import NO_CALL, OFF_TOPIC, TOOL_STEPS, ExampleResult, FieldScore, Score
 from cogexp.data.frames import labels_in, last_number, plain
 from cogexp.evaluate.estimates import score_of
 from cogexp.evaluate.questions import Answered
@@ -19,14 +29,21 @@ from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.calls import CallFormat, find_calls
 
 _ALSO_UNDER_A_GRAMMAR = ("label_valid", "json_valid")
+# These tell how an answer went wrong, and a fallback is no answer.
+_OF_ANSWERS_ALONE = (*_ALSO_UNDER_A_GRAMMAR, *TOOL_STEPS, NO_CALL, "fields", "failed_step")
+_FELL_BACK = "it is the fallback"
 _MOST_FIELDS, _MOST_CHOICES = 64, 20
 
 
-def mark(answered: Sequence[Answered], scorers: Sequence[Scorer], label: str) -> dict[str, int]:
-    """Put each scorer's values on the lines. Returns how many replies each could not mark."""
+def mark(
+    answered: Sequence[Answered], scorers: Sequence[Scorer], label: str, fallback: str | None = None
+) -> dict[str, int]:
+    """Put each metric's value on the lines. Returns how many replies each scorer could not mark."""
+    if fallback is not None and scorers:
+        _mark_fallbacks(answered, fallback)
     failures: Counter[str] = Counter()
     for scorer in scorers:
-        marked = _mark_with(scorer, answered)
+        marked = _mark_with(scorer, _on_topic(answered))
         if failed := [(item.line, found) for item, found in marked if found.failed]:
             failures[scorer.name] += len(failed)
             line, first = failed[0]
@@ -42,14 +59,44 @@ def mark(answered: Sequence[Answered], scorers: Sequence[Scorer], label: str) ->
             line.scores |= {name + GRAMMAR: float(found.values[name]) for name in sorted(kept)}
             if line.correct_grammar is None:
                 line.correct_grammar = found.correct
+    for line in (item.line for item in _on_topic(answered)):
+        if line.correct is not None and line.scores.get(ANSWERED):
+            line.scores[ANSWERED_ACCURACY] = float(line.correct)
+        if line.correct is not None and line.confidence is not None and not line.fell_back:
+            line.scores[CALIBRATION] = abs(line.confidence - line.correct)
     return dict(failures)
+
+
+def _on_topic(answered: Sequence[Answered]) -> list[Answered]:
+    return [item for item in answered if item.line.split != OFF_TOPIC]
+
+
+def _mark_fallbacks(answered: Sequence[Answered], fallback: str) -> None:
+    for line, attempt in ((item.line, item.free) for item in answered if item.free):
+        gave_it = attempt.ended and attempt.reply == plain(fallback)
+        if line.split == OFF_TOPIC:
+            line.expected, line.correct, line.scores[CAUGHT] = fallback, gave_it, float(gave_it)
+        else:  # it may be one of the labels too
+            line.scores[ANSWERED] = float(not gave_it or attempt.reply == attempt.expected)
+
+
+def _as_marked(item: Answered, scorer: Scorer) -> Attempt:
+    """A fallback earns what no reply earns. Only a user's own function says what it is worth."""
+    assert item.free is not None
+    is_void = item.line.fell_back and scorer.metrics
+    return replace(item.free, raw="", trouble=_FELL_BACK) if is_void else item.free
 
 
 def _mark_with(scorer: Scorer, answered: Sequence[Answered]) -> list[tuple[Answered, Mark]]:
     items = [item for item in answered if item.free and scorer.applies(item.free)]
-    marks = scorer.mark_all([item.free for item in items if item.free])
+    marks = scorer.mark_all([_as_marked(item, scorer) for item in items])
     for item, found in zip(items, marks, strict=True):
         line = item.line
+        if line.fell_back:
+            found.correct, found.reason = None if found.correct is None else False, _FELL_BACK
+            for name in _OF_ANSWERS_ALONE:
+                found.values.pop(name, None)
+                found.details.pop(name, None)
         line.scores |= {name: float(value) for name, value in found.values.items()}
         if line.correct is None:  # the first scorer that tells right from wrong has the word
             line.correct, line.reason = found.correct, found.reason or line.reason
@@ -67,12 +114,15 @@ def scores_of(lines: Sequence[ExampleResult], scorers: Sequence[Scorer]) -> dict
     for line in lines:
         for name in line.scores:
             scored[name].append(line)
-    ours = {PREFERENCE, *(name for scorer in scorers for name in scorer.metrics)}
+    last = [*OF_A_FALLBACK, CALIBRATION]  # so that none of them is the one to pick by
+    ours = {PREFERENCE, *last, *(name for scorer in scorers for name in scorer.metrics)}
     others = [name for name in scored if name.removesuffix(GRAMMAR) not in ours]
     order = [name for scorer in scorers for name in scorer.metrics or others]
     return {
         name: score_of(row_values(name, scored[name]), is_share=name in ours & METRICS.keys())
-        for name in dict.fromkeys([PREFERENCE, *order, *scored])
+        for name in dict.fromkeys(
+            [PREFERENCE, *order, *(x for x in scored if x not in last), *last]
+        )
         if name in scored
     }
 
@@ -110,7 +160,7 @@ def constant_answer(answered: Sequence[Answered], task: Task) -> str | None:
 
     Training's commonest may be a teacher's, or rare among these rows. None for plain text.
     """
-    attempts = [item.free for item in answered if item.free]
+    attempts = [item.free for item in _on_topic(answered) if item.free]
     alike = defaultdict(list)
     for attempt in [x for x in attempts if x.case.expected is not None] or attempts:
         calls = [item.call for item in attempt.case.expected or ()]
@@ -136,7 +186,8 @@ def baseline(
     answered: Sequence[Answered], scorers: Sequence[Scorer], reply: str
 ) -> dict[str, Score]:
     """The scores of a model that always gives `reply`."""
-    made_up = [Answered(ExampleResult("", ""), _with(reply, x.free)) for x in answered if x.free]
+    attempts = [item.free for item in _on_topic(answered) if item.free]
+    made_up = [Answered(ExampleResult("", ""), _with(reply, attempt)) for attempt in attempts]
     for scorer in scorers:
         try:
             _mark_with(scorer, made_up)

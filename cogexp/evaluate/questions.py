@@ -5,8 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cogexp.core.results import ExampleResult
+from cogexp.core.results import OFF_TOPIC, ExampleResult
+from cogexp.data.examples import Record, sample_indices
 from cogexp.evaluate.cases import Case
+from cogexp.evaluate.rows import Row
 from cogexp.evaluate.scorers import Attempt
 from cogexp.evaluate.task import Task
 from cogexp.evaluate.tool_calls.calls import CallFormat
@@ -65,6 +67,19 @@ class Asking:
     grammar: str | None = None  # for the cases that offer no tools
     thinking: bool = True
     judges_calls: bool = True
+    fallback: str | None = None
+
+
+def off_topic_rows(records: Sequence[Record], limit: int) -> list[Row]:
+    """Only a file with a fallback is asked these."""
+    rows = []
+    for at in sample_indices(len(records), limit):
+        record, source = records[at], f"off-topic row {at + 1}"
+        case = Case(str(at), record["messages"], record.get("tools"), source=source, record=record)
+        rows.append(
+            Row(ExampleResult("", f"{OFF_TOPIC}:{at}", split=OFF_TOPIC, source=source), case)
+        )
+    return rows
 
 
 def pose_for_file(
@@ -146,6 +161,8 @@ def _question(
         is_over = LostJson() if asking.task.kind == "json" else None
     if case.thoughts:
         limit += 2 * len(encode(tokenizer, case.thoughts)) + _SPARE_TOKENS * (not form)
-    if case.thoughts or asking.max_tokens:
+    if asking.fallback is not None:  # it need not look like an answer
+        limit = max(limit, len(encode(tokenizer, asking.fallback)) + 2)
+    if case.thoughts or asking.max_tokens or asking.fallback is not None:
         is_over = None
     return Question(case, prompt, form, expected, asking.max_tokens or limit, is_over)

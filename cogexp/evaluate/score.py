@@ -11,8 +11,9 @@ from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ScorerError
 from cogexp.core.files import read_json, write_json
 from cogexp.core.metrics import PREFERENCE
-from cogexp.core.results import ExampleResult, QuantResult, TextScore, finite
+from cogexp.core.results import OFF_TOPIC, ExampleResult, QuantResult, TextScore, finite
 from cogexp.core.store import Entry, Store, content_hash, fingerprint
+from cogexp.evaluate.cases import Case
 from cogexp.evaluate.estimates import Sums, over_examples, over_tokens, perplexity
 from cogexp.evaluate.marking import field_scores, mark, scores_of
 from cogexp.evaluate.measure import TEXT_CONTEXT, Measured, Speed, Work, measure
@@ -20,10 +21,16 @@ from cogexp.evaluate.questions import Answered, Asking, Question, pose_for_file
 from cogexp.evaluate.rows import Row
 from cogexp.evaluate.scorers import Scorer
 from cogexp.evaluate.task import Task
-from cogexp.runtime.llama.files import GgufFile, prompting_key, trained_context, weigh
+from cogexp.runtime.llama.files import (
+    GgufFile,
+    fallback_reply,
+    prompting_key,
+    trained_context,
+    weigh,
+)
 from cogexp.runtime.llama.jobs import Job, Reply, Runtime, Sampling, llama_backends, llama_version
 
-VERSION = 2
+VERSION = 3
 _REPLIES_FILE = "replies.json"
 
 Posed = list[tuple[Row, Question | None]]
@@ -43,28 +50,33 @@ class Paper:
     sampling: Sampling = field(default_factory=Sampling)
     context: int | None = None  # the length of a chunk of text, and the most tokens in a case
     thinking: bool = True  # False asks a template to leave it out
-    _posed: dict[tuple[str, int], list[Question]] = field(default_factory=dict)
+    _posed: dict[tuple[str, int, str | None], list[Question]] = field(default_factory=dict)
 
     def for_file(self, file: GgufFile) -> Posed:
         """Each row, with its case as this file is asked it."""
         context = self.context or trained_context(file.path)
-        waiting, posed = iter(self._questions(file, context)), []
-        for row in self.rows:
+        fallback = fallback_reply(file.path)
+        rows = [row for row in self.rows if fallback is not None or row.line.split != OFF_TOPIC]
+        cases = [row.case for row in rows if row.case]
+        waiting, posed = iter(self._questions(file, cases, context, fallback)), []
+        for row in rows:
             # Past its trained length, a model with learned positions would abort.
             if any(job.given > context for job in (*row.scored, *row.rejected)):
                 row = replace(row, scored=(), rejected=())
             posed.append((row, next(waiting) if row.case else None))
         return posed
 
-    def _questions(self, file: GgufFile, context: int) -> list[Question]:
+    def _questions(
+        self, file: GgufFile, cases: Sequence[Case], context: int, fallback: str | None
+    ) -> list[Question]:
         """Files that get the same prompts share the work."""
         cfg = self.cfg
-        if not (cases := [row.case for row in self.rows if row.case]):
+        if not cases:
             return []
-        if (key := (prompting_key(file.path), context)) not in self._posed:
+        if (key := (prompting_key(file.path), context, fallback)) not in self._posed:
             grammar = next(filter(None, (x.grammar() for x in self.scorers if cfg.grammar)), None)
             judges_calls = "tool_calls" in self.task.scorers(cfg)
-            how = cfg.max_reply_tokens, cfg.grammar, grammar, self.thinking, judges_calls
+            how = cfg.max_reply_tokens, cfg.grammar, grammar, self.thinking, judges_calls, fallback
             questions, changes = pose_for_file(file.path, cases, Asking(context, self.task, *how))
             for change in changes:
                 console.warn(f"To score {file.path.name}, but not to serve it: {change}")
@@ -116,7 +128,7 @@ def score(
     result.failures = _count_unasked(questions, label)
     outcome = Outcome(result, answered, questions)
     try:
-        result.failures |= mark(answered, paper.scorers, label)
+        result.failures |= mark(answered, paper.scorers, label, fallback_reply(file.path))
     except ScorerError as error:
         outcome.scorer_error = error
     result.scores = scores_of(outcome.lines, paper.scorers)
@@ -148,6 +160,7 @@ def _answered(
     worse = Sums.of_all([each for each, _ in islice(ended, len(row.rejected))])
     reply = own[-1][1] if jobs and jobs[-1].prompt_length else None
     line.reply, line.tokens = reply.text if reply else None, sums.loss.count
+    line.confidence = reply.probability if reply and reply.stop != "invalid" else None
     line.loss, line.kld, line.top1_agreement = (
         over_tokens(each)[0] for each in (sums.loss, sums.kld, sums.agreement)
     )

@@ -20,12 +20,12 @@ from cogexp.data.examples import sample_indices
 from cogexp.data.read.rows import whole_request
 from cogexp.data.records.reading import ReadCounts, read_whole
 from cogexp.evaluate.cases import Case, cases_of, to_ask
-from cogexp.evaluate.rows import case_rows
+from cogexp.evaluate.rows import Row, case_rows
 from cogexp.evaluate.score import Outcome, Paper, score
 from cogexp.evaluate.scorers import load_scorers
 from cogexp.evaluate.task import Task, task_from
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
-from cogexp.runtime.llama.files import GgufFile, trained_context, weigh
+from cogexp.runtime.llama.files import GgufFile, fallback_reply, trained_context, weigh
 from cogexp.runtime.llama.header import check_metadata, read_shards, shard_paths
 from cogexp.runtime.llama.jobs import Sampling
 
@@ -37,6 +37,7 @@ class Settings:
     text: Path | None = None
     max_chunks: int | None = None
     cases: list[Case] = field(default_factory=list)
+    off_topic: Sequence[Row] = ()
     task: Task = field(default_factory=lambda: Task("tool_calls", has_calls=True))
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
     sampling: Sampling = field(default_factory=Sampling)
@@ -111,6 +112,8 @@ def _models(files: Sequence[Path]) -> list[Path]:
 
 
 def _check(path: Path, settings: Settings) -> None:
+    if settings.off_topic and fallback_reply(path) is None:
+        console.warn(f"{path} has no fallback, so it is not asked the off-topic rows.")
     longest = trained_context(path)
     if settings.context and settings.context > longest:
         raise ConfigError(f"--context {settings.context} is beyond the {longest} tokens of {path}.")
@@ -129,7 +132,7 @@ def _as_file(path: Path) -> GgufFile:
 def _paper(settings: Settings, store: Store) -> Paper:
     cfg, task = settings.scoring, settings.task
     return Paper(
-        case_rows(settings.cases),
+        [*case_rows(settings.cases), *settings.off_topic],
         task,
         # A judge's grades were paid for, so they outlive the command.
         load_scorers(task, cfg, Store(cache_folder() / "store")) if settings.cases else [],
@@ -178,9 +181,7 @@ def side_by_side(results: Sequence[QuantResult]) -> str:
                 results, cells.get("perplexity", [""] * len(results)), strict=True
             )
         ]
-    cells["replies scored"] = [
-        f"{max(s.n for s in x.scores.values()):,}" if x.scores else "" for x in results
-    ]
+    cells["replies scored"] = [f"{x.rows:,}" if x.scores else "" for x in results]
     for cause in sorted({name for result in results for name in result.failures}):
         cells[f"failures: {cause}"] = [f"{x.failures.get(cause, 0):,}" for x in results]
     rows = [[name, *(cell or "-" for cell in row)] for name, row in cells.items() if any(row)]

@@ -12,13 +12,14 @@ from cogexp.core.config.rules import check_choice
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError, DataError, ScorerError
 from cogexp.core.metrics import GRAMMAR, PER_TOKEN, PREFERENCE
-from cogexp.core.results import ExampleResult, Quality, QuantResult, Score, TaskResult
+from cogexp.core.results import OFF_TOPIC, ExampleResult, Quality, QuantResult, Score, TaskResult
 from cogexp.core.store import Store
 from cogexp.data.examples import Data, Split
 from cogexp.data.prepare import prepare_file
 from cogexp.evaluate.cases import Case
 from cogexp.evaluate.marking import baseline, constant_answer
 from cogexp.evaluate.measure import TEXT_CONTEXT, check_text, chunks, time_replies
+from cogexp.evaluate.questions import off_topic_rows
 from cogexp.evaluate.rows import (
     MOST_EXAMPLES,
     Row,
@@ -91,12 +92,14 @@ class Examiner:
         self.test_key: str | None = None
         alone = replace(cfg, tools=None, mcp=None)
         text = Path(cfg.text).expanduser() if cfg.text else None
+        off_topic = off_topic_rows(data.off_topic, limit)
+        rows += off_topic if data.test is None else []
         self._papers = {
             "eval": Paper(rows, self.task, self.scorers, cfg, store, text, cfg.text_chunks)
         }
         if data.test is not None:
             rows, self.test_key = _sampled(data.test, cfg.max_examples, tokenizer)
-            self._papers["test"] = Paper(rows, self.task, self.scorers, alone, store)
+            self._papers["test"] = Paper(rows + off_topic, self.task, self.scorers, alone, store)
         if cfg.general:
             unrelated = replace(data_cfg, system=None, tools=None, columns={})
             own, split = prepare_file(cfg.general, unrelated, tokenizer, store, "general", context)
@@ -105,6 +108,10 @@ class Examiner:
             self._papers["general"] = Paper(
                 rows, task, load_scorers(task, auto, store), auto, store
             )
+
+    def rows(self, split: str) -> Sequence[Row]:
+        """Of "eval" or "test", with the off-topic ones where they are asked."""
+        return self._papers[split].rows
 
     def check_metric(self, name: str, known: Collection[str] = ()) -> None:
         """The names of a user's own metrics are `known` only once a file has been scored."""
@@ -165,7 +172,7 @@ class Examiner:
             outcome = score(file, paper, reference, label)
         self.scorer_error = self.scorer_error or outcome.scorer_error
         for line in outcome.lines:
-            line.split = name
+            line.split = OFF_TOPIC if line.split == OFF_TOPIC else name
         return outcome
 
     def _summarize(self, outcome: Outcome) -> None:

@@ -1,12 +1,13 @@
 """The pick in words: the same sentences for the terminal, the page and the dashboard."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from cogexp.core import console
-from cogexp.core.results import TEACHER, TF_IDF
+from cogexp.core.metrics import OF_A_FALLBACK
+from cogexp.core.results import TEACHER, TF_IDF, Score
 from cogexp.core.runs import UNFINISHED
 from cogexp.report.replies import clip, find_replies
 from cogexp.select.rows import FOLDER, LR, SEED, Row, Settings, of_training, over_seeds, show
@@ -35,6 +36,7 @@ def advise(ranking: Ranking, rows: Sequence[Row]) -> Advice:
     score = f"{ranking.metric.title} {ranking.metric.show(stored.scores[stored.metric].value)}"
     what = f"{pick.name}, {console.size(stored.bytes)}, {score} {stored.rows}"
     notes = [
+        *filter(None, [on_the_fallback(stored.scores)]),
         *_on_test(ranking),
         *_on_shrinking(ranking, pick),
         *_on_edge(ranking, rows),
@@ -49,6 +51,18 @@ def advise(ranking: Ranking, rows: Sequence[Row]) -> Advice:
         return Advice("decided", f"Pick{on}: {what}", _why_decided(ranking, pick), notes)
     reason = " ".join([_why_undecided(ranking), *_on_open_files(ranking)])
     return Advice("undecided", f"Pick{on} (undecided): {what}", reason, notes)
+
+
+def on_the_fallback(scores: Mapping[str, Score]) -> str | None:
+    answered, right, caught = map(scores.get, OF_A_FALLBACK)
+    if answered is None:
+        return None
+    words = f"It answers {answered.value:.1%} of these rows"
+    words += f", and {right.value:.1%} of those answers are right" if right else ""
+    words += ". The others get the fallback"
+    return words + (
+        f", as do {caught.value:.1%} of {caught.n:,} off-topic rows." if caught else "."
+    )
 
 
 def near(path: Path) -> str:

@@ -12,6 +12,7 @@ from cogexp.core.loggers.privacy import HIDDEN, shareable
 from cogexp.core.metrics import describe, measured
 from cogexp.core.results import CARD_FILE, CARD_MARK, RunResult, is_card
 from cogexp.core.runs import Run
+from cogexp.report.advice import on_the_fallback
 from cogexp.report.columns import fallback_note, with_untrained
 from cogexp.select.rows import level_name, show
 
@@ -90,6 +91,7 @@ def _pick(result: RunResult) -> list[str]:
     return [
         f"**Pick: `{Path(quant.path).name}`**, {console.size(quant.bytes)}, with a "
         f"{_plain(metric.title)} of {metric.estimate(quant)} {result.pick.rows}.",
+        *filter(None, [on_the_fallback(quant.scores)]),
         *["It was made for this one task, and is good for nothing else."] * bool(quant.shape),
     ]
 

@@ -92,12 +92,12 @@ class Replies:
 
     @property
     def not_known_right(self) -> list[ExampleResult]:
-        return across_answers([example for example in self.examples if not example.correct])
+        return across_answers([x for x in self.examples if not (x.correct or x.fell_back)])
 
     @property
     def confusions(self) -> list[tuple[str, str, int, int]]:
         """A label, the reply given in its place, how often, and how often that label was due."""
-        labelled = [x for x in self.examples if "label_accuracy" in x.scores]
+        labelled = [x for x in self.examples if "label_accuracy" in x.scores and not x.fell_back]
         due = Counter(example.expected for example in labelled)
         pairs = Counter(
             (x.expected or "", (x.reply or "").strip())

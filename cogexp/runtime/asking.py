@@ -186,7 +186,7 @@ class Replier:
             else:
                 yield at, None
         if jobs:
-            ended = run_jobs(self.load(jobs), jobs, how.sampling, with_probability=True)
+            ended = run_jobs(self.load(jobs), jobs, how.sampling)
             yield from ((places[index], reply) for index, reply in ended)
 
 

@@ -103,7 +103,7 @@ def test_the_command_exits_with_1_for_a_row_that_is_too_long(run, tmp_path, caps
     path = write_lines(tmp_path / "in.jsonl", ["x " * 5000, "hello"])
     assert main(["predict", str(run), str(path), "--json"]) == 1
     lines = map(json.loads, capsys.readouterr().out.splitlines())
-    assert [tuple(line.values()) for line in lines] == [(1, None), (2, REPLIES["hello"])]
+    assert [(line["row"], line["reply"]) for line in lines] == [(1, None), (2, REPLIES["hello"])]
 
 
 def test_the_input_may_be_sorted_and_added_to_meanwhile(run, tmp_path, monkeypatch):
@@ -118,14 +118,17 @@ def test_the_input_may_be_sorted_and_added_to_meanwhile(run, tmp_path, monkeypat
     monkeypatch.setattr(predictions, "run_in_child", while_the_user_edits)
     cogexp.predict(run, path, out=out)
     rows = map(json.loads, out.read_text().splitlines())
-    assert [tuple(row.values()) for row in rows] == list(REPLIES.items())
+    assert [tuple(row.values())[:2] for row in rows] == list(REPLIES.items())
 
 
 def read_back(out):
     if out.suffix == ".xlsx":
         rows = list(openpyxl.load_workbook(out).active)
-        assert {cell.data_type for row in rows for cell in row if cell.value} == {"s"}
-        return [[unescape(cell.value or "") for cell in row] for row in rows]
+        assert {cell.data_type for row in rows for cell in row[:-1] if cell.value} == {"s"}
+        return [
+            [unescape(x) if isinstance(x := cell.value or "", str) else x for cell in row]
+            for row in rows
+        ]
     with out.open(encoding="utf-8", newline="") as file:
         if out.suffix == ".csv":
             return list(csv.reader(file))
@@ -142,8 +145,11 @@ def test_cells_come_out_as_they_went_in(run, tmp_path, capsys, kind):
     written, expected = read_back(out), [list(row) for row in CELLS]
     if kind == "csv":
         expected[1][3] = "'=SUM(A1:A2)"
-    assert [row[:-1] for row in written] == expected
-    assert [written[at][-1] for at in (0, 1, 3)] == ["reply", REPLIES["hello"], ""]
+    assert [row[:-2] for row in written] == expected
+    assert [written[at][-2] for at in (0, 1, 3)] == ["reply", REPLIES["hello"], ""]
+    name, confidence, _, none = (row[-1] for row in written)
+    assert (name, none, isinstance(confidence, float)) == ("confidence", "", kind != "csv")
+    assert float(confidence) == pytest.approx(cogexp.ask(run, "hello").confidence, rel=0.01)
     assert ("1 cell that a spreadsheet could run" in capsys.readouterr().err) == (kind == "csv")
 
 

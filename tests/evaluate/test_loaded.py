@@ -55,14 +55,21 @@ def test_replies_and_confidence_are_those_of_transformers_whatever_was_asked_bef
     assert pickle.loads(pickle.dumps(reply)).confidence == reply.confidence
 
 
-def test_confidence_is_that_of_llama_servers_logprobs(pupil, model, llama_tool, monkeypatch):
+def test_confidence_is_that_of_llama_servers_logprobs(
+    pupil, model, llama_tool, monkeypatch, tmp_path
+):
     llama_tool("llama-server")
     monkeypatch.syspath_prepend(ROOT / "scripts")
     from check_server import serving
 
     prompts = ["state", "attack", "attack the"]
+    answer, kept = says(ANSWERS["attack"]), tmp_path / "replies.jsonl"
+    rows = [{"messages": [says("game", "system"), says(x, "user"), answer]} for x in prompts]
+    cogexp.score(pupil.f16.path, data=rows, replies=kept, max_reply_tokens=64)
+    scored = [json.loads(line)["confidence"] for line in kept.read_text().splitlines()]
+    ways = model.predict(prompts), cogexp.predict(pupil.f16.path, rows, max_reply_tokens=64), scored
     with serving(pupil.f16.path) as client:
-        for prompt, batched in zip(prompts, model.predict(prompts), strict=True):
+        for prompt, batched, predicted, in_scoring in zip(prompts, *ways, strict=True):
             (choice,) = client.chat.completions.create(
                 model="",
                 messages=[says("game", "system"), says(prompt, "user")],
@@ -72,8 +79,9 @@ def test_confidence_is_that_of_llama_servers_logprobs(pupil, model, llama_tool, 
             ).choices
             logprob, alone = sum(x.logprob for x in choice.logprobs.content), model.ask(prompt)
             assert alone == batched == choice.message.content
-            ours = [math.log(x.confidence) for x in (alone, batched)]
-            assert ours == pytest.approx([logprob] * 2, rel=0.01)
+            ours = [math.log(x.confidence) for x in (alone, batched, predicted)]
+            assert [*ours, math.log(in_scoring)] == pytest.approx([logprob] * 4, rel=0.01)
+            assert len(choice.logprobs.content) == len(pupil.tokenizer.encode(alone)) + 1
 
 
 def test_each_row_gets_its_own_reply_or_none(model, capsys):

@@ -93,7 +93,12 @@ def test_a_scorer_that_raises_loses_no_reply_and_its_repair_generates_none(run, 
     assert sum(line.reply is not None for line in read_examples(failed.folder)) == 3 * 48
     (launcher.root / "my_task.py").write_text(OWN % "nothing")
     result = launcher(*JOB, own).result
-    assert list(result["quants"][0]["scores"]) == ["same", "letters", "exact_match"]
+    assert list(result["quants"][0]["scores"]) == [
+        "same",
+        "letters",
+        "exact_match",
+        "calibration_error",
+    ]
     assert result["pick"]["metric"] == "same"
     assert launcher.made("replies") == made
 
@@ -102,13 +107,17 @@ def test_predict_keeps_the_columns_and_needs_no_answers(run, tmp_path, capsys):
     path, out = tmp_path / "new.csv", tmp_path / "out.csv"
     path.write_text("id;note\n007;the move is 3\n=1+1;the farm is 9\n")
     assert main(["predict", str(run.folder), str(path), "-o", str(out)]) == 0
-    assert list(csv.reader(out.read_text().splitlines())) == [
+    assert [row[:3] for row in csv.reader(out.read_text().splitlines())] == [
         ["id", "note", "reply"],
         ["007", "the move is 3", "move"],
         ["'=1+1", "the farm is 9", "farm"],
     ]
     assert main(["predict", str(run.folder), str(path), "--json"]) == 0
-    assert capsys.readouterr().out == '{"row": 1, "reply": "move"}\n{"row": 2, "reply": "farm"}\n'
+    sure = {"confidence": pytest.approx(0.75, abs=0.25)}
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
+        {"row": 1, "reply": "move"} | sure,
+        {"row": 2, "reply": "farm"} | sure,
+    ]
     assert main(["predict", str(run.folder), str(path), "-o", str(path)]) == 2
 
 

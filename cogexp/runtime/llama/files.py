@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType, LlamaFileType, quants
 from numpy.typing import NDArray
 
 from cogexp.runtime.llama.header import (
+    FALLBACK_KEY,
     TENSOR_TYPES,
     Array,
     TensorInfo,
@@ -104,6 +105,11 @@ def trained_context(path: Path) -> int:
     header = read_shards(path)[0]
     length = header.metadata.get(f"{header.architecture}.context_length")
     return length if isinstance(length, int) and length > 0 else _USUAL_CONTEXT
+
+
+def fallback_reply(path: Path) -> str | None:
+    reply = read_shards(path)[0].metadata.get(FALLBACK_KEY)
+    return reply if isinstance(reply, str) else None
 
 
 def prompting_key(path: Path) -> str:

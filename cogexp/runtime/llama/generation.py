@@ -99,14 +99,14 @@ def generate(
 
 
 def reply_alone(model: Model, job: Job, sampling: Sampling, stream: int) -> Reply:
-    """With its probability. What it shares with the last prompt and reply is not read again."""
+    """What it shares with the last prompt and reply is not read again."""
     kept = common_length(model.held, job.ids[: job.silent]) if model.can_rewind else 0
     if kept:
         model.rewind(0, kept)
     else:
         model.clear()
     model.held = []  # in case this fails midway
-    run = _Run(model, stream, job, sampling, kept, with_probability=True)
+    run = _Run(model, stream, job, sampling, kept)
     run.start(0)
     while not run.has_read_all() or run.go_on():
         _step(model, [run], None)
@@ -119,7 +119,6 @@ def run_jobs(
     jobs: Sequence[Job],
     sampling: Sampling,
     on_logits: OnLogits | None = None,
-    with_probability: bool = False,
 ) -> Iterator[tuple[int, Reply]]:
     """Yield each job's index and reply as it ends. A job that asks for none gets an empty one."""
     for job in jobs:
@@ -130,11 +129,11 @@ def run_jobs(
     both = {at for at, job in enumerate(jobs) if job.scored and job.prompt_length}
     if both and not model.can_rewind:  # a wrong guess could not be taken back: make two passes
         first = [replace(job, prompt_length=None) if job.scored else job for job in jobs]
-        ended = run_jobs(model, first, sampling, on_logits, with_probability)
+        ended = run_jobs(model, first, sampling, on_logits)
         yield from ((index, reply) for index, reply in ended if index not in both)
         indices = sorted(both)
         second = [replace(jobs[index], scored=()) for index in indices]
-        ended = run_jobs(model, second, sampling, None, with_probability)
+        ended = run_jobs(model, second, sampling)
         yield from ((indices[at], reply) for at, reply in ended)
         return
     model.clear()
@@ -145,9 +144,7 @@ def run_jobs(
         model.rewind(holder, kept)
         model.feed(prefix, kept, holder)
         held = prefix
-        runs = deque(
-            _Run(model, at, jobs[at], sampling, shared, with_probability) for at in indices
-        )
+        runs = deque(_Run(model, at, jobs[at], sampling, shared) for at in indices)
         yield from _run_group(model, runs, model.context_size - shared, on_logits)
 
 
@@ -190,18 +187,9 @@ def _step(model: Model, running: list["_Run"], on_logits: OnLogits | None) -> No
 class _Run:
     """A job under way."""
 
-    def __init__(
-        self,
-        model: Model,
-        index: int,
-        job: Job,
-        sampling: Sampling,
-        read: int,
-        with_probability: bool,
-    ) -> None:
+    def __init__(self, model: Model, index: int, job: Job, sampling: Sampling, read: int) -> None:
         self.index, self.scored = index, set(job.scored)
         self.reply = Reply(stop="" if job.prompt_length else "end")
-        self.reply.probability = 1.0 if with_probability else None
         self.sequence = -1
         self._model, self._job, self._sampling = model, job, sampling
         self.tokens = list(job.ids[: job.given])
@@ -236,7 +224,7 @@ class _Run:
         if position != self._next:
             return
         token = self._sampler.pick(logits)
-        if token is not None and self.reply.probability is not None:
+        if token is not None:
             odds = np.exp(logits - logits.max())
             self.reply.probability *= float(odds[token] / odds.sum())
         self._add(token)

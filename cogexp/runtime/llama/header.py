@@ -55,6 +55,7 @@ _LENGTH = struct.Struct("<Q")
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 TOKEN_KEYS = tuple(f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom", "bos"))
+FALLBACK_KEY = "cogexp.fallback_reply"  # what the file replies where it is unsure
 _NOT_SET = 2**32 - 1  # how some converters write -1
 
 

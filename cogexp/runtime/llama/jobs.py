@@ -94,7 +94,7 @@ class Reply:
     # "invalid": the logits were not numbers
     stop: str = ""
     end_token: int | None = None
-    probability: float | None = None  # of all its tokens and the end token, where it is asked for
+    probability: float = 1.0  # of all its tokens and the end token, before any sampling
 
 
 def prefix_groups(jobs: Sequence[Job]) -> Iterator[tuple[int, list[int]]]:

@@ -1,10 +1,13 @@
-"""The data that ships with cogexp: orders to a real-time strategy game, answered with tool calls.
+"""The data that ships with cogexp, all of it model-written.
 
-scripts/make_rts_data.py writes the files.
+Orders to a real-time strategy game, answered with tool calls, which scripts/make_rts_data.py
+writes; and the tutorial's support tickets.
 """
 
 from pathlib import Path
 from typing import Any
+
+TICKETS = Path(__file__).parent / "tickets"
 
 RTS = "rts"
 RTS_TRAIN = Path(__file__).parent / "rts" / "train.jsonl"

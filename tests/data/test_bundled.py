@@ -1,3 +1,4 @@
+import csv
 import json
 import re
 import runpy
@@ -6,7 +7,7 @@ import jsonschema
 import pytest
 
 from cogexp.core.config.data import DataConfig
-from cogexp.data.bundled import RTS_HELD_OUT, RTS_PROMPT, RTS_TOOLS, RTS_TRAIN
+from cogexp.data.bundled import RTS_HELD_OUT, RTS_PROMPT, RTS_TOOLS, RTS_TRAIN, TICKETS
 from cogexp.data.prepare import prepare
 from tests.conftest import ROOT
 from tests.data.samples import chat, read
@@ -65,3 +66,16 @@ def test_the_held_out_part_comes_with_the_bundled_data_and_with_no_other(save, t
     rows = [chat(f"q{n}", "a") for n in range(10)]
     own = prepare(DataConfig(path=save("a.jsonl", rows)), tokenizer, store)
     assert all(record in rows for record in own.eval.records)
+
+
+def test_each_ticket_is_in_one_file_and_its_answer_follows_the_system_prompt():
+    tickets = []
+    for call in read(TICKETS / "calls.jsonl") + read(TICKETS / "test.jsonl"):
+        system, ticket = (turn["content"] for turn in call["request"]["messages"])
+        answer = json.loads(call["response"]["choices"][0]["message"]["content"])
+        assert f"- {answer['queue']}:" in system and isinstance(answer["urgent"], bool)
+        assert answer["order_id"] in [None, *re.findall(r"[\w-]+", ticket)]
+        tickets.append(ticket)
+    for name in ("unanswered.csv", "off_topic.csv"):
+        tickets += [x["ticket"] for x in csv.DictReader((TICKETS / name).read_text().splitlines())]
+    assert len(set(tickets)) == len(tickets) == 120 + 150 + 300 + 30

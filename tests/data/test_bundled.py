@@ -71,8 +71,8 @@ def test_the_held_out_part_comes_with_the_bundled_data_and_with_no_other(save, t
 def test_each_ticket_is_in_one_file_and_its_answer_follows_the_system_prompt():
     tickets = []
     for call in read(TICKETS / "calls.jsonl") + read(TICKETS / "test.jsonl"):
-        system, ticket = (turn["content"] for turn in call["request"]["messages"])
-        answer = json.loads(call["response"]["choices"][0]["message"]["content"])
+        system, ticket, reply = (turn["content"] for turn in call["messages"])
+        answer = json.loads(reply)
         assert f"- {answer['queue']}:" in system and isinstance(answer["urgent"], bool)
         assert answer["order_id"] in [None, *re.findall(r"[\w-]+", ticket)]
         tickets.append(ticket)

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from cogexp.core.config.rules import Section
 from cogexp.core.errors import CogexpError, ConfigError, first_line
 from cogexp.core.loggers.logger import flatten
+from cogexp.core.loggers.privacy import hosts_only
 from cogexp.core.results import (
     RESULT_FILE,
     ExampleResult,
@@ -22,7 +23,9 @@ from cogexp.core.results import (
 from cogexp.core.store import ENTRY_FILE
 
 UNFINISHED = "unfinished"
+TEACHER_ROWS_FILE = "teacher_rows.jsonl"
 _DEEPEST = 5
+_SERVERS = ("objective.teacher", "gguf_eval.judge")
 
 
 @dataclass(eq=False)
@@ -79,6 +82,8 @@ def load_run(folder: Path) -> Run:
         for override in _read_yaml(folder / ".hydra" / "overrides.yaml", list):
             key, _, value = str(override).partition("=")
             run.overrides[key.lstrip("+~")] = value
+        for values in (run.config, run.overrides):  # tables show them, and a URL may hold a secret
+            values |= {x: hosts_only(values[x]) for x in _SERVERS if isinstance(values.get(x), str)}
         if (folder / RESULT_FILE).exists():
             run.result = read_result(folder)
             run.examples = read_examples(folder)

@@ -13,7 +13,9 @@ from omegaconf import OmegaConf
 
 from cogexp.core import console
 from cogexp.core.errors import ConfigError
+from cogexp.core.loggers.privacy import hosts_only
 from cogexp.core.results import CARD_FILE, is_card
+from cogexp.core.runs import TEACHER_ROWS_FILE
 
 # Holds `launch_name()` in every job of one command, on whichever machine it runs.
 LAUNCH_VARIABLE = "COGEXP_LAUNCH"
@@ -23,6 +25,7 @@ _MADE = ("model", "full_model", "adapter", "gguf", "checkpoints", "samples")
 _RECORDS = (
     *(".hydra", "result.json", "metrics.jsonl", "examples.jsonl", "traceback.txt"),
     *("report.html", "results.csv", "examples.csv", "comparison.json", "multirun.yaml"),
+    TEACHER_ROWS_FILE,
 )
 # The keys that name something to be read.
 INPUT_KEYS = (
@@ -55,7 +58,7 @@ def job_name(hydra: Any) -> str:
         item.key_or_group for item in parser.parse_overrides(asked) if item.is_sweep_override()
     }
     values = {
-        item.key_or_group: item.get_value_element_as_str()
+        item.key_or_group: hosts_only(item.get_value_element_as_str())
         for item in parser.parse_overrides(list(hydra.overrides.task))
         if item.key_or_group in swept
     }
@@ -85,7 +88,7 @@ def clear_run(folder: Path, inputs: Inputs, keep: str = "") -> None:
     _refuse_overlap(folder, parts, inputs)
     if any(part.name in _MADE and part.exists() for part in parts):
         _set_aside(folder, parts)
-    for name in ("result.json", "traceback.txt"):  # of a run that made nothing
+    for name in ("result.json", "traceback.txt", TEACHER_ROWS_FILE):  # of a run that made nothing
         (folder / name).unlink(missing_ok=True)
 
 
@@ -116,7 +119,8 @@ def _launch_in(saved: Path) -> str | None:
 def _refuse_overlap(folder: Path, parts: list[Path], inputs: Inputs) -> None:
     for key, value in inputs:
         path = Path(str(value)).expanduser()
-        if not value or not os.path.exists(path):  # noqa: PTH110 (a pattern may be too long a name)
+        is_a_path = value and "://" not in str(value)
+        if not is_a_path or not os.path.exists(path):  # noqa: PTH110 (a pattern may be too long)
             continue
         is_the_run = key.startswith(("model.", "objective.")) and path.resolve() == folder.resolve()
         if is_the_run or any(_is_within(path, part) for part in parts):

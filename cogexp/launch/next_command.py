@@ -1,5 +1,6 @@
 """The command that a run suggests next."""
 
+import re
 import shlex
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from cogexp.launch.overrides import quoted
 
 # With these the command would ask for other files, train again, or overwrite this run.
 _DROPPED = ("gguf_eval.method", "gguf_eval.quant", "fresh", "hydra.run.dir")
+_LOGIN_OR_QUERY = re.compile(r"(?<=://).*(?=@)|(?<=\?)[^'\"]+")
 
 
 def tuning_hint(cfg: QuantizingConfig, result: RunResult, arguments: Sequence[str]) -> str | None:
@@ -40,6 +42,8 @@ def tuning_hint(cfg: QuantizingConfig, result: RunResult, arguments: Sequence[st
 
 def _as_typed(word: str) -> str:
     key, _, value = word.partition("=")
+    if "://" in value and (hidden := _LOGIN_OR_QUERY.sub("…", value)) != value:
+        return f"{key}={hidden}"
     if value[:1] == "'":
         with suppress(ConfigError):  # it needs its quotes
             if quoted(bare := f"{key}={value[1:-1]}") == word:

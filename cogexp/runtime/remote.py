@@ -1,11 +1,13 @@
 """A model on an OpenAI-compatible server."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 import openai
 
@@ -18,6 +20,30 @@ _RETRIES = 6  # the client waits as long as Retry-After says, or else longer eac
 _ONE_CHAT_REFUSED = (400, 413, 422)  # as too long, or by a content filter
 _AZURE_DEPLOYMENT = "/openai/deployments/"
 _HEADERS = ("host", "accept", "accept-encoding", "content-type", "content-length", "user-agent")
+_SHORTEST_SECRET = 4  # in a query. To hide "1" would garble every number of a message.
+
+
+@dataclass(frozen=True)
+class Completion(Said):
+    calls: int = 0  # of tools, which the server parsed. Each is a line of JSON that ends the text.
+
+
+def _split(url: str) -> SplitResult:
+    """No message quotes the URL, which may hold a password."""
+    try:
+        parts = urlsplit(url)
+        # After a / or a # in a password, the user's name would be taken for the host.
+        is_sound = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
+    except ValueError:
+        is_sound = False
+    if not is_sound:
+        raise ConfigError(
+            "A server's URL cannot be read. Check its port, and write / ? # @ in a password or "
+            "a query as %2F %3F %23 %40."
+        )
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ConfigError("A server's URL must start with http:// or https://, and a host.")
+    return parts
 
 
 class RemoteModel:
@@ -26,9 +52,7 @@ class RemoteModel:
 
         `model_setting` is where the user names a model, for a server that has several.
         """
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ConfigError("A server's URL must start with http:// or https://, and a host.")
+        parts = _split(url)
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
         if not parts.path.strip("/"):
             path = "/openai/v1" if parts.hostname.endswith(".azure.com") else "/v1"
@@ -36,7 +60,10 @@ class RemoteModel:
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
         self._has_password = parts.password is not None
         self._key_variable, self._key = key_variable, os.environ.get(key_variable, "").strip()
-        self._options: dict[str, Any] = {"temperature": 0}
+        values = [x.partition("=")[2] for x in parts.query.split("&")]
+        values = [x for x in values if len(x) >= _SHORTEST_SECRET] + [parts.password or ""]
+        self._secrets = {self._key, *values, *map(unquote, values)} - {""}
+        self._takes_temperature = True
         self._client = openai.OpenAI(
             base_url=f"{parts.scheme}://{parts.netloc}{path}",
             api_key="unused",
@@ -50,12 +77,12 @@ class RemoteModel:
         deployment = path.partition(_AZURE_DEPLOYMENT)[2]
         self.model = model or deployment or self._only_model(model_setting)
 
-    def replies(self, chats: Sequence[Chat], title: str | None) -> Iterator[tuple[int, Said]]:
+    def replies(self, chats: Sequence[Chat], title: str | None) -> Iterator[tuple[int, Completion]]:
         """Each reply with its chat's place, as it comes. Without a `title` it shows no progress.
 
         Where the server fails, the replies that were under way still come before the error.
         """
-        waiting, running = enumerate(chats), dict[Future[Said], int]()
+        waiting, running = enumerate(chats), dict[Future[Completion], int]()
         failure: BaseException | None = None
         pool = ThreadPoolExecutor(_SIDE_BY_SIDE)
         with console.progress(title or "", len(chats), "reply", hidden=not title) as bar:
@@ -72,24 +99,35 @@ class RemoteModel:
         if failure:
             raise failure
 
-    def reply(self, chat: Chat) -> Said:
-        """It has no limit on tokens, which a reasoning model would spend before it says a word."""
-        options = self._options
+    def reply(self, chat: Chat) -> Completion:
+        """It has no limit on tokens, which a reasoning model would spend before it says a word.
+
+        A chat may have a "temperature", which is otherwise 0.
+        """
+        body: dict[str, Any] = {"temperature": 0} | chat
+        if not self._takes_temperature:
+            del body["temperature"]
         try:
-            completion = self._client.chat.completions.create(model=self.model, **chat, **options)
+            completion = self._client.chat.completions.create(model=self.model, **body)
         except openai.APIError as error:
             if getattr(error, "status_code", None) not in _ONE_CHAT_REFUSED:
                 raise self._error(error) from error
-            if options and "temperature" in error.message:  # reasoning models allow only their own
-                self._options = {}
+            if "temperature" in body and "temperature" in error.message:
+                self._takes_temperature = False  # reasoning models allow only their own
                 return self.reply(chat)
-            return Said("", False, f"{self.address} refused it: {self._reason(error)}")
+            return Completion("", False, f"{self.address} refused it: {self._reason(error)}")
         except ValueError as error:
             raise CogexpError(f"{self.address} does not answer in JSON. Check the URL.") from error
         if not getattr(completion, "choices", None):
             raise CogexpError(f"{self.address} does not answer with a chat reply. Check the URL.")
         choice = completion.choices[0]
-        return Said(choice.message.content or "", choice.finish_reason != "length")
+        calls = [
+            json.dumps({"name": x.function.name, "arguments": x.function.arguments or "{}"})
+            for x in choice.message.tool_calls or ()
+        ]
+        text = "\n".join(filter(None, [choice.message.content, *calls]))
+        ended = choice.finish_reason not in ("length", "content_filter")
+        return Completion(text, ended, calls=len(calls))
 
     def _sign(self, request: Any) -> None:
         """The client adds what OPENAI_* variables hold, which is meant for another server."""
@@ -133,5 +171,6 @@ class RemoteModel:
         else:
             said = error.body.get("message") if isinstance(error.body, dict) else error.body
             text = f"HTTP {error.status_code}: {said or error.response.reason_phrase}"
-        text = text.replace(self._key, "…") if self._key else text  # a server may quote it
+        for secret in sorted(self._secrets, key=len, reverse=True):  # a server may quote them
+            text = text.replace(secret, "…")
         return " ".join(text.split())[:300].rstrip(".")

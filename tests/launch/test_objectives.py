@@ -1,13 +1,25 @@
 """Distillation and DPO, from a data file to the replies of the picked file."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
 
 import cogexp
+from cogexp.core.config.data import DataConfig
+from cogexp.core.config.experiment import Config
+from cogexp.core.config.training import ModelConfig, ObjectiveConfig
+from cogexp.core.results import read_examples
+from cogexp.core.store import Store
+from cogexp.data.examples import TRAINING
+from cogexp.data.prepare import divide
+from cogexp.making.teacher import Teacher
+from cogexp.runtime.asking import Replying
 from tests.launch.conftest import Launcher
 from tests.launch.test_tasks import LABELS, ROWS
+from tests.making.export.servers import free_port, serving
+from tests.making.stand_in import standing_in
 
 JOB = (
     *("trainer.max_steps=40", "trainer.global_batch_size=8", "optimizer.lr=1e-3"),
@@ -55,6 +67,62 @@ def test_of_a_gguf_teacher_the_replies_alone_are_learnt(launcher, teacher):
     assert "scores are against the teacher's" in run.output and launcher.made("teacher") == before
     assert "none of your rows" not in run.output
     assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
+
+
+def write_apart(root):
+    """Gives the keys for a tenth of the rows with answers, and the others without."""
+    pd.DataFrame(ROWS[::10]).to_csv(root / "tenth.csv", index=False)
+    rest = [row["note"] for at, row in enumerate(ROWS) if at % 10]
+    (root / "rest.txt").write_text("\n".join(rest))
+    return "data.path=tenth.csv", "data.unlabelled=rest.txt", "objective=distill"
+
+
+def test_the_rows_of_data_unlabelled_are_answered_and_none_is_held_out(launcher, teacher):
+    job = *write_apart(launcher.root), f"objective.teacher={teacher}"
+    run = launcher(*JOB, *job, "trainer.max_steps=1", "data.eval_fraction=0.25")
+    said = " ".join(run.output.split())
+    assert "The teacher answers 108 rows" in said and "training 117 117" in said
+    assert {x.prompt for x in read_examples(run.folder)} < {row["note"] for row in ROWS[::10]}
+
+
+def test_llama_server_teaches(launcher, teacher, llama_tool):
+    port, file = free_port(), teacher / "gguf/F16.gguf"
+    command = [llama_tool("llama-server"), "-m", file, "--port", str(port), "--jinja", "-t", "1"]
+    job = "data.path=prompts.txt", "objective=distill", f"objective.teacher=http://127.0.0.1:{port}"
+    (launcher.root / "prompts.txt").write_text("".join(row["note"] + "\n" for row in ROWS))
+    with serving([*command, "-n", "8", "-a", "tiny"], port, "/health", launcher.root / "log"):
+        run = launcher(*JOB, *job)
+    assert "scores are against the teacher's" in run.output
+    assert cogexp.predict(run.folder, PROMPTS) == list(LABELS)
+
+
+def test_a_sweep_asks_a_server_once_and_shows_no_secret_of_its_url(launcher):
+    with standing_in(lambda request: request.split()[1].upper()) as server:
+        urls = [server.url.replace("//", "//me:hunter2@") + f"?key=sesame{n}" for n in (1, 2)]
+        job = *write_apart(launcher.root), "trainer.max_steps=1", "gguf_eval.quant=Q8_0"
+        sweep = launcher("-m", *job, f"objective.teacher={','.join(urls)}")
+        run = launcher(*job, f"objective.teacher={urls[0]}")
+    assert len(server.asked) == len(set(server.asked)) == 108 + 3
+    assert "tune it" in run.output and "is sent 0 requests to answer 108 rows" in run.output
+    files = [x for y in (sweep.folder, run.folder, launcher.store) for x in y.rglob("*")]
+    files = [x for x in files if x.is_file() and ".hydra" not in x.parts]
+    leaks = [
+        x for x in (*files, sweep.log, run.log) if re.search(b"hunter2|sesame", x.read_bytes())
+    ]
+    assert leaks == [sweep.folder / "multirun.yaml"]  # Hydra's, as .hydra/ is
+
+
+def test_a_reply_past_the_first_limit_is_kept(launcher, teacher, tmp_path, monkeypatch):
+    monkeypatch.setattr(Replying, "max_tokens", 1)
+    store, path = Store(tmp_path), tmp_path / "asked.txt"
+    path.write_text("".join(row["note"] + "\n" for row in PROMPTS))
+    cfg = Config(
+        model=ModelConfig(name="unused"),
+        data=DataConfig(path=str(path), eval_fraction=0),
+        objective=ObjectiveConfig("distill", str(teacher / "gguf/F16.gguf")),
+    )
+    rows = divide(cfg.data, store, Teacher(cfg, store).needs(None)).rows[TRAINING].mapped()
+    assert [row["messages"][-1]["content"] for row in rows] == list(LABELS)
 
 
 def test_dpo_turns_the_preference_and_is_picked_by_it(launcher, teacher):

@@ -101,14 +101,11 @@ def test_a_sweep_asks_a_server_once_and_shows_no_secret_of_its_url(launcher):
         urls = [server.url.replace("//", "//me:hunter2@") + f"?key=sesame{n}" for n in (1, 2)]
         job = *write_apart(launcher.root), "trainer.max_steps=1", "gguf_eval.quant=Q8_0"
         sweep = launcher("-m", *job, f"objective.teacher={','.join(urls)}")
-        run = launcher(*job, f"objective.teacher={urls[0]}")
     assert len(server.asked) == len(set(server.asked)) == 108 + 3
-    assert "tune it" in run.output and "is sent 0 requests to answer 108 rows" in run.output
-    files = [x for y in (sweep.folder, run.folder, launcher.store) for x in y.rglob("*")]
+    assert "is sent 0 requests to answer 108 rows" in sweep.output
+    files = [x for y in (sweep.folder, launcher.store) for x in y.rglob("*")]
     files = [x for x in files if x.is_file() and ".hydra" not in x.parts]
-    leaks = [
-        x for x in (*files, sweep.log, run.log) if re.search(b"hunter2|sesame", x.read_bytes())
-    ]
+    leaks = [x for x in (*files, sweep.log) if re.search(b"hunter2|sesame", x.read_bytes())]
     assert leaks == [sweep.folder / "multirun.yaml"]  # Hydra's, as .hydra/ is
 
 

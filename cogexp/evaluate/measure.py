@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Any, Self
 
 import psutil
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 TEXT_CONTEXT = 512
 _TIMED_PROMPT, _TIMED_REPLY = 128, 24
 _TIMED_REPLIES, _TIMED_SECONDS = 64, 3
+_TIMINGS, _LONG_ENOUGH = 5, 0.5  # a speed is the median of so many, unless they take more seconds
 
 
 def check_text(path: Path) -> None:
@@ -153,17 +155,21 @@ def _time(work: Work) -> Speed:
         prompt = min(_TIMED_PROMPT, room // 2)
         reply = range(prompt, min(prompt + _TIMED_REPLY, room))
         model.decode([Entry(0, 0, 0, True)])  # reads the weights from disk
-        model.clear()
-        start = time.perf_counter()
-        model.feed([at % model.size for at in range(prompt)])
-        model.synchronize()
-        middle = time.perf_counter()
+        reading: list[float] = []
+        while len(reading) < _TIMINGS and sum(reading) < _LONG_ENOUGH:
+            model.clear()
+            start = time.perf_counter()
+            model.feed([at % model.size for at in range(prompt)])
+            model.synchronize()
+            reading.append(time.perf_counter() - start)
+        writing = []
         for at in reply:
+            start = time.perf_counter()
             model.decode([Entry(at % model.size, at, 0, True)])
-        end = time.perf_counter()
+            writing.append(time.perf_counter() - start)
         memory = psutil.Process().memory_info().rss - before
     threads = work.runtime.threads or default_threads()
-    return Speed(prompt / (middle - start), len(reply) / (end - middle), memory / 1e9, threads)
+    return Speed(prompt / median(reading), 1 / median(writing), memory / 1e9, threads)
 
 
 def time_replies(path: Path, runtime: Runtime, jobs: Sequence[Job]) -> float:
@@ -176,13 +182,18 @@ def _time_replies(path: Path, runtime: Runtime, jobs: Sequence[Job]) -> float:
     from cogexp.runtime.llama.generation import run_jobs
     from cogexp.runtime.llama.model import Model
 
-    times: list[float] = []  # from the first reply on, which also reads the shared prompt
+    speeds: list[float] = []
     with Model(path, runtime) as model:
-        for _ in run_jobs(model, [jobs[0], *jobs], Sampling()):
-            times.append(time.perf_counter())
-            if times[-1] - times[0] > _TIMED_SECONDS:
-                break
-    return (len(times) - 1) / (times[-1] - times[0])
+        deadline = time.perf_counter() + _TIMED_SECONDS
+        while len(speeds) < _TIMINGS and (not speeds or time.perf_counter() < deadline):
+            times: list[float] = []  # from the first reply on, which also reads the shared prompt
+            for _ in run_jobs(model, [jobs[0], *jobs], Sampling()):
+                times.append(time.perf_counter())
+                if times[1:] and times[-1] > deadline:
+                    break
+            if not speeds or len(times) > len(jobs):  # a part of the rows may be the quick ones
+                speeds.append((len(times) - 1) / (times[-1] - times[0]))
+    return median(speeds)
 
 
 def _predictions(work: Work, vocabulary: int, name: str) -> closing[Predictions]:

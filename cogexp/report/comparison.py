@@ -1,7 +1,7 @@
 """Any runs side by side, and that comparison as JSON and as CSV files."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,7 @@ from cogexp.core.loggers.logger import flatten
 from cogexp.core.results import ExampleResult, finite
 from cogexp.core.runs import Run
 from cogexp.report.advice import Advice
-from cogexp.select.rows import Row, SeedGroup
+from cogexp.select.rows import FOLDER, Row, SeedGroup, Settings
 from cogexp.select.verdicts import Ranking
 
 SCHEMA = 1
@@ -27,6 +27,30 @@ class Comparison:
     rows: list[Row]
     picks: list[tuple[Ranking, Advice]]
     seeds: list[SeedGroup]  # empty unless some setting ran with several
+
+
+def hide_settings(comparison: Comparison, shown: Callable[[Settings], Settings]) -> dict[str, str]:
+    """Numbers the values that are not `shown`, to keep them apart. Gives the new name of each."""
+    seen: dict[str, list[Any]] = {}
+    names = {}
+
+    def filtered(settings: Settings) -> Settings:
+        allowed = {}
+        for key, value in settings.items():
+            [(name, safe)] = shown({key: value}).items() or [(key, None)]
+            if value is not None and (safe != value or (key == FOLDER and "=" in value)):
+                values = seen.setdefault(key, [])
+                values += [value] * (value not in values)
+                names[str(value)] = safe = f"hidden {values.index(value) + 1}"
+            allowed[name] = None if value is None else safe
+        return allowed
+
+    starts = (row.start for row in comparison.rows if row.start)
+    holders: list[Any] = [*dict.fromkeys([*comparison.rows, *starts]), *comparison.seeds]
+    for holder in holders:
+        holder.settings = filtered(holder.settings)
+    comparison.keys = list(comparison.rows[0].settings)
+    return names
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:

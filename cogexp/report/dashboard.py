@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,14 +18,14 @@ from cogexp.core.results import Pick, QuantResult, RunResult
 from cogexp.core.runs import Run, load_run
 from cogexp.report.advice import advise
 from cogexp.report.charts import all_charts
-from cogexp.report.comparison import Comparison, flat_rows
+from cogexp.report.comparison import Comparison, flat_rows, hide_settings
 from cogexp.report.page import write_page
 from cogexp.report.plots import PLOTS, Standing, loss_curves
 from cogexp.report.replies import across_answers
-from cogexp.select.rows import FILE, FOLDER, LR, Row, build_rows, level_name
+from cogexp.select.rows import FILE, LR, Row, build_rows, level_name
 
 _SAMPLE_REPLIES = 16
-_REPLY_FIELDS = ("id", "prompt", "expected", "reply", "correct", "reason")
+_REPLY_FIELDS = ("id", "prompt", "expected", "reply", "confidence", "correct", "reason")
 # Figures under names that cogexp or a scorer gave. Those of `fields` are named by the user's JSON.
 _FIGURE = re.compile(r"(general\.)?(\w+|(scores|failures|text)\..+)")
 _WORDS = ("kind", "level", "method", "shape", "verdict", "findings", "eval_data")
@@ -57,7 +58,8 @@ def _standing(result: RunResult, rows: Sequence[Row]) -> Standing:
     pick, files = result.pick, [row for row in rows if row.kind == FILE]
     key = pick.metric if pick else result.task.metric or LOSS.key
     picked = next((row for row in files if pick and row.scores.path == pick.path), None)
-    return Standing(files, describe(key, result.quants, result.task.lower_is_better), picked)
+    metric = describe(key, result.quants, result.task.lower_is_better)
+    return Standing(files, metric, picked, on_test=pick is not None and pick.split == "test")
 
 
 def _log_plots(logger: Logger, standings: dict[str | None, Standing], keys: Sequence[str]) -> None:
@@ -188,7 +190,9 @@ def log_comparison(logger: Logger, comparison: Comparison) -> None:
     logger.summary(summary)
     if shown.picks:
         logger.headline("\n".join(advice.headline for _, advice in shown.picks))
-    standings = {x.data: Standing(x.files, x.metric.metric, x.pick) for x, _ in shown.picks}
+    standings = {
+        x.data: Standing(x.files, x.metric.metric, x.pick, bool(x.test)) for x, _ in shown.picks
+    }
     _log_plots(logger, standings, _varying(shown))
     if curves := loss_curves(shown.rows):
         logger.plot(curves)
@@ -206,24 +210,7 @@ def _varying(shown: Comparison) -> list[str]:
 def _for_outsiders(comparison: Comparison, with_examples: bool) -> Comparison:
     """A copy from which any table, chart or page can be made: names and legends quote settings."""
     shown = deepcopy(comparison)
-    seen: dict[str, list[Any]] = {}
-
-    def filtered(settings: dict[str, Any]) -> dict[str, Any]:
-        allowed = {}
-        for key, value in settings.items():
-            [(name, safe)] = shareable({key: value}, with_examples).items() or [(key, None)]
-            if value is not None and (safe != value or (key == FOLDER and "=" in value)):
-                values = seen.setdefault(key, [])  # numbered, so that charts keep them apart
-                values += [value] * (value not in values)
-                safe = f"hidden {values.index(value) + 1}"
-            allowed[name] = None if value is None else safe
-        return allowed
-
-    starts = (row.start for row in shown.rows if row.start)
-    holders: list[Any] = [*dict.fromkeys([*shown.rows, *starts]), *shown.seeds]
-    for holder in holders:
-        holder.settings = filtered(holder.settings)
-    shown.keys = list(shown.rows[0].settings)
+    hide_settings(shown, partial(shareable, with_examples=with_examples))
     for run in shown.runs:
         _withhold_messages(run)
         config, run.config = run.config, shareable(run.config, with_examples)

@@ -1,6 +1,8 @@
 """report.html: one file, with no script and nothing to fetch."""
 
+import re
 from collections.abc import Sequence
+from copy import deepcopy
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,23 +14,26 @@ from cogexp.core import console
 from cogexp.core.console import counted
 from cogexp.core.files import write_text
 from cogexp.core.loggers.privacy import shareable
-from cogexp.core.metrics import measured
-from cogexp.report.advice import rival_scores
+from cogexp.core.metrics import CALIBRATION, measured
+from cogexp.report.advice import advise, rival_scores
 from cogexp.report.charts import all_charts
 from cogexp.report.columns import failures, fallback_note, general_changes, seed_table
-from cogexp.report.comparison import Comparison
+from cogexp.report.comparison import Comparison, hide_settings
+from cogexp.report.confidence import choices, cuts_of, missed_aims
 from cogexp.report.replies import clip, find_differences, find_replies
 from cogexp.report.terminal import verdict
-from cogexp.select.rows import FILE, Row, short_names, show
+from cogexp.select.rows import FILE, Row, Settings, short_names, show
 from cogexp.select.verdicts import PICK, SAFEST, WITHIN, Ranking
 
 REPORT_FILE = "report.html"
 # The page shares this many differing replies among its files. examples.csv has them all.
 _MOST_DIFFERENCES, _FEWEST_FOR_A_FILE = 240, 3
-_MOST_REPLIES = 16
+_MOST_REPLIES, _MOST_DOUBTS = 16, 20
+_PLAIN_WORD = re.compile(r"[A-Za-z_]{1,16}\d{0,2}")
 
 
 def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = ()) -> Path:
+    comparison = _without_secrets(comparison)
     environment = Environment(
         loader=PackageLoader("cogexp.report"),
         autoescape=True,
@@ -44,6 +49,7 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
         size=console.size,
         verdict=verdict,
         failures=failures,
+        percent="{:.0%}".format,
     )
     rows = comparison.rows
     differences = [item for ranking, _ in comparison.picks for item in find_differences(ranking)]
@@ -61,6 +67,9 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
         fallback=fallback_note([row.scores for row in rows]),
         replies=[found for ranking, _ in comparison.picks if (found := find_replies(ranking))],
         most_replies=_MOST_REPLIES,
+        thresholds={ranking.data: _thresholds(ranking) for ranking, _ in comparison.picks},
+        doubting=[file.run.result for x, _ in comparison.picks if (file := x.pick or x.best)],
+        most_doubts=_MOST_DOUBTS,
         differences=differences,
         most_differences=max(_FEWEST_FOR_A_FILE, _MOST_DIFFERENCES // max(len(differences), 16)),
         shared_config=_shared_config(comparison),
@@ -71,6 +80,35 @@ def write_page(comparison: Comparison, folder: Path, downloads: Sequence[str] = 
     )
     write_text(folder / REPORT_FILE, page)
     return folder / REPORT_FILE
+
+
+def _without_secrets(comparison: Comparison) -> Comparison:
+    """The page gets passed around, and its tables, legends and messages quote swept settings."""
+    if all(_harmless(row.settings) == row.settings for row in comparison.rows):
+        return comparison
+    shown = deepcopy(comparison)
+    names = hide_settings(shown, _harmless)
+    longest_first = sorted(filter(None, names), key=len, reverse=True)
+    hidden = re.compile("|".join(rf"(?<!\w){re.escape(x)}(?!\w)" for x in longest_first))
+    for result in (run.result for run in shown.runs):
+        messages = [result.error or "", *result.warnings]
+        error, *result.warnings = (hidden.sub(lambda x: names[x[0]], text) for text in messages)
+        result.error = error or None
+    shown.picks = [(ranking, advise(ranking, shown.rows)) for ranking, _ in shown.picks]
+    return shown
+
+
+def _harmless(settings: Settings) -> Settings:
+    """What a logger may show, and plain words under keys that do not sound like a secret's."""
+    words = {key: x for key, x in settings.items() if _PLAIN_WORD.fullmatch(str(x)) or x == ""}
+    plain = {key: x for key, x in words.items() if shareable({key: 0}) == {key: 0}}
+    return shareable(settings, with_examples=True) | plain
+
+
+def _thresholds(ranking: Ranking) -> dict[str, Any]:
+    cuts, pick = cuts_of(ranking.pick, on_test=bool(ranking.test)), ranking.stored_pick
+    error = pick.scores.get(CALIBRATION) if pick else None
+    return {"cuts": choices(cuts), "missed": missed_aims(cuts), "error": error}
 
 
 def _title(comparison: Comparison) -> str:
@@ -101,7 +139,6 @@ def _facts(comparison: Comparison) -> list[str]:
 
 
 def _shared_config(comparison: Comparison) -> dict[str, Any]:
-    # The page gets passed around. It quotes rows, but holds no secret.
     configs = [shareable(run.config, True) for run in comparison.runs if run.config] or [{}]
     return {
         key: value

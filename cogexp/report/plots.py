@@ -5,13 +5,17 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import TypeVar
 
 from cogexp.core.loggers.logger import Plot
 from cogexp.core.metrics import Metric
 from cogexp.core.results import UNTRAINED
+from cogexp.report.confidence import cuts_of
 from cogexp.select.rows import Row, label, of_training
 
 _MOST_POINTS = 100  # of each curve
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Standing:
     files: Sequence[Row]
     metric: Metric
     pick: Row | None
+    on_test: bool = False  # the pick's figures are those of the test rows
 
     @property
     def points(self) -> list[tuple[float, float, Row]]:
@@ -60,8 +65,27 @@ def every_file(standing: Standing) -> Plot | None:
     return Plot("every_file", title, standing.columns, points, joined=False) if points else None
 
 
+def accuracy_and_answered(standing: Standing) -> Plot | None:
+    cuts = cuts_of(standing.pick, standing.on_test)
+    if not (standing.pick and cuts):
+        return None
+    points = [(cut.answered, cut.right, f"pick: {standing.pick.name}") for cut in _thinned(cuts)]
+    rows = "test" if standing.on_test else "validation"
+    title = f"Accuracy against the share answered, on the {rows} rows"
+    return Plot("accuracy_and_answered", title, ("answered", "answered_accuracy", "file"), points)
+
+
+def _thinned(curve: Sequence[T]) -> Sequence[T]:
+    """With its last point."""
+    return curve[:: -max(1, len(curve) // _MOST_POINTS)][::-1]
+
+
 # Each is logged, and gets a panel in the saved view. It gives None where it has nothing to show.
-PLOTS: list[Callable[[Standing], Plot | None]] = [quality_and_size, every_file]
+PLOTS: list[Callable[[Standing], Plot | None]] = [
+    quality_and_size,
+    every_file,
+    accuracy_and_answered,
+]
 
 
 def loss_curves(rows: Sequence[Row]) -> Plot | None:
@@ -70,7 +94,7 @@ def loss_curves(rows: Sequence[Row]) -> Plot | None:
     trained = [row for row in rows if row.kind != UNTRAINED and row.run.metrics]
     curves = {label(of_training(row.settings)): row.run.curve("train/loss") for row in trained}
     for name, curve in curves.items():
-        kept = sorted(curve.items())[:: -max(1, len(curve) // _MOST_POINTS)]
-        points += [(step, loss, name or "training") for step, loss in reversed(kept)]
+        kept = _thinned(sorted(curve.items()))
+        points += [(step, loss, name or "training") for step, loss in kept]
     columns = "step", "loss", "settings"
     return Plot("loss_curves", "Training loss", columns, points) if points else None

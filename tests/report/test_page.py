@@ -7,7 +7,16 @@ import pytest
 from matplotlib.figure import Figure
 
 from cogexp.core.config.shipping import PickConfig
-from cogexp.core.results import FieldScore, Score, json_line, read_result, write_result
+from cogexp.core.results import (
+    Doubt,
+    FieldScore,
+    Score,
+    json_line,
+    read_examples,
+    read_result,
+    write_examples,
+    write_result,
+)
 from cogexp.core.runs import load_runs
 from cogexp.flows.comparing import compare
 from cogexp.report.charts import all_charts
@@ -141,6 +150,56 @@ def test_the_picks_replies_stand_beside_the_expected_ones(sweep, tmp_path, visit
     assert "sample replies" in text
     cells = visit(tmp_path).locator(".samples td:last-child")
     assert cells.all_inner_texts() == [SCRIPT, "empty"]
+
+
+def with_confidence(folder):
+    """Of 100 test rows, row n has a confidence of 1 - n / 101, and rows 96 to 99 fall back."""
+    wrong = [40, *range(60, 64), *range(80, 100)]
+    write_run(folder, {"F16": calls(0)}, test={"F16": calls(wrong, 100)})
+    lines, result = read_examples(folder), read_result(folder)
+    for n, line in enumerate(x for x in lines if x.split == "test"):
+        line.confidence, line.scores["answered"] = 1 - n / 101 * (n < 96), float(n < 96)
+    shares = {"answered": 0.96, "answered_accuracy": 75 / 96, "off_topic_caught": 0.9}
+    result.quants[0].test.scores |= {name: Score(x, x, x, 50) for name, x in shares.items()}
+    result.doubted = [Doubt(SCRIPT, "a.csv, row 2", "zqrow b", 0.97, SCRIPT)]
+    result.to_label = [Doubt("zqrow", "b.csv, row 3", SCRIPT, 0.31)]
+    write_examples(folder, lines)
+    write_result(folder, result)
+    result.pick = compare(load_runs([folder]), PickConfig()).picks[0][0].stored_pick
+    write_result(folder, result)
+    return folder
+
+
+def test_thresholds_give_what_the_table_says_and_doubts_stay_text(tmp_path, visit):
+    text = " ".join(report(with_confidence(tmp_path)).split())
+    assert "answers 96.0% of these rows, and 78.1% of those" in text and "90.0% of 50 off" in text
+    page = visit(tmp_path)
+    assert [row.split("\t") for row in page.locator(".thresholds tbody tr").all_inner_texts()] == [
+        ["0.0", "96.0%", "78.1%", ""],
+        ["0.18", "83.0%", "90.4%", "the most at 90% right"],  # 75 of 83
+        ["0.39", "62.0%", "95.2%", "the most at 95% right"],  # 59 of 62
+        ["0.41", "60.0%", "98.3%", "the most at 98% right"],
+        ["0.5", "51.0%", "98.0%", ""],
+        ["0.61", "40.0%", "100.0%", "the most at 99% right"],
+        ["0.8", "21.0%", "100.0%", ""],
+        ["0.9", "11.0%", "100.0%", ""],
+        ["0.99", "2.0%", "100.0%", ""],
+    ]
+    assert page.locator(".doubted pre, .to_label pre").all_inner_texts() == [
+        SCRIPT,
+        "zqrow b",
+        SCRIPT,
+    ]
+
+
+def test_swept_secrets_are_not_on_the_page(tmp_path):
+    for at, word in enumerate(("gelu", "relu")):
+        judge, key = f"https://me:zqsecret{at}@localhost/v1", f"zqsecret{at}"
+        swept = {"model.act": word, "gguf_eval.judge": judge, "callbacks.hook.api_key": key}
+        write_run(tmp_path / str(at), {"F16": calls(at), "Q4_0": calls(9)}, swept, error=judge)
+    summarize([tmp_path], tmp_path, PickConfig())
+    page = (tmp_path / "report.html").read_text()
+    assert "zqsecret" not in page and "act=relu" in page and "api_key=hidden 2" in page
 
 
 def test_a_model_that_says_nothing_is_named(tmp_path):

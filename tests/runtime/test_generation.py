@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -75,7 +76,8 @@ def test_a_prefix_is_read_once_and_a_right_guess_costs_nothing(lively):
         for prompt, tokens in zip(prompts, picked, strict=True)
     ]
     again, rows, decoded_again = run_in_child(in_child.run, lively[1], both, runtime)
-    assert (again, len(rows), decoded_again) == (replies, sum(map(len, picked)), decoded)
+    assert (len(rows), decoded_again) == (sum(map(len, picked)), decoded)
+    assert again == [replace(x, probability=pytest.approx(x.probability, 0.1, 0)) for x in replies]
 
 
 def test_long_prefixes_get_groups_of_their_own(lively):

@@ -23,6 +23,7 @@ from tests.core.loggers.offline import read_runs
 from tests.launch.conftest import launch  # noqa: F401 (a fixture)
 from tests.report.hub_server import running_hub
 from tests.report.made_up import calls, summarize, write_failed, write_run
+from tests.report.test_page import with_confidence
 
 ROW, SECRET, PIN = "zqrow", "zqsecret", "73519842"
 HOOK = """
@@ -153,6 +154,17 @@ def test_charts_and_tables_number_the_values_that_they_may_not_show(
     assert (
         heard.values["pick/name"] == f"F16 (system={f'{ROW} 0' if with_examples else 'hidden 1'})"
     )
+
+
+def test_a_logger_gets_the_curve_of_confidence_and_none_of_the_teachers_doubts(tmp_path):
+    heard, folder = Listener(), with_confidence(tmp_path)
+    log_run(Logger(heard), folder)
+    *_, (curve,), (view,) = heard.given
+    assert (curve.points[59][:2], curve.points[-1][:2]) == ((0.6, 59 / 60), (0.96, 75 / 96))
+    assert curve.name in view.plots and heard.values["pick/off_topic_caught"] == 0.9
+    summarize([folder], folder, PickConfig(), Logger(heard))
+    card = model_card("me/m", ["F16.gguf"], load_run(folder))
+    assert ROW not in repr([heard.given, heard.values, card]) and "It answers 96.0%" in card
 
 
 def test_runs_that_only_their_folders_tell_apart_are_logged(tmp_path):

@@ -75,7 +75,9 @@ class RemoteTeacher:
     def answered(self, records: Sequence[Record], anew: bool = False) -> dict[str, Record]:
         """By their questions. Those that the user has answered are asked only `anew`."""
         new = {question_of(record): record for record in records}
-        new = {key: x for key, x in new.items() if anew or key not in self._questions}
+        if known := set() if anew else new.keys() & self._questions:
+            console.say(f"You have answered {counted(len(known), 'unlabelled request')} elsewhere.")
+            new = {key: record for key, record in new.items() if key not in known}
         if not new or not self._is_good_enough:
             return {}
         return self._labelled(new, "row")
@@ -128,7 +130,7 @@ class RemoteTeacher:
             for row, mark in zip(rows, marks, strict=True)
         )
         write_text(folder / TEACHER_ROWS_FILE, "".join(lines))
-        console.say(f"Learning {counted(len(rows), 'row')} of the teacher's: {TEACHER_ROWS_FILE}.")
+        console.say(f"Learning {counted(len(rows), 'row')} by the teacher ({TEACHER_ROWS_FILE}).")
 
     @cached_property
     def _server(self) -> "RemoteModel":
@@ -183,10 +185,11 @@ class RemoteTeacher:
     def _labelled(self, asked: dict[str, Record], noun: str) -> dict[str, Record]:
         records, what = list(asked.values()), counted(len(asked), noun)
         replies = self._answers(records, self._examples, f"to answer {what}")
-        rows, lost = {}, Counter[str]()
+        rows, lost, unfit = {}, Counter[str](), Counter[str]()
         for key, record, reply in zip(asked, records, replies, strict=True):
             if isinstance(row := self._row(record, reply), str):
                 lost[row] += 1
+                unfit[plain(reply["text"])[:80] or reply["trouble"] or ""] += 1
             else:
                 rows[key] = row
         why = ", ".join(f"{count:,} {reason}" for reason, count in lost.most_common())
@@ -194,6 +197,8 @@ class RemoteTeacher:
             raise DataError(f"objective.teacher gives no answer to learn for {what}: {why}.")
         if lost:
             console.warn(f"{lost.total():,} of the teacher's answers to {what} left out: {why}.")
+            # Apart from the warning, which loggers may get.
+            console.say(f"  The commonest is {unfit.most_common(1)[0][0]!r}.")
         return rows
 
     def _row(self, record: Record, reply: Reply) -> Record | str:

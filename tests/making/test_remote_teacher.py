@@ -232,6 +232,12 @@ def test_an_answer_is_put_as_the_users_are_or_left_out(own, reply, learnt):
     assert (fitted and answer_of(fitted)) == learnt
 
 
+def test_two_fields_may_copy_the_same_words():
+    own = [chat(f"d{n} at t{n}", json.dumps({"day": f"d{n}", "time": f"t{n}"})) for n in range(9)]
+    both = '{"day": "now", "time": "now"}'
+    assert answer_of(Fitter(Frame(own), own).fitted(chat("come now"), both)) == both
+
+
 def test_a_choice_that_only_a_held_out_row_has_is_neither_told_nor_learnt():
     fitter = Fitter(Frame([*OWN, chat("held out", "secret")], labelled=True), OWN)
     assert fitter.fitted(NEW[0], "secret") is None and set(fitter.open_choices()[()]) == set(SIZES)

@@ -136,8 +136,12 @@ class Fitter:
         """A frame reads an invented choice as text, and an answer that lacks a field as well."""
         frame, lead = self.frame, self.frame.lead_of(row)
         fields = frame.covered([*row.filled, *(frame.options[at][0] for at in row.chosen)])
+        # Words that two fields copy are a text in the second.
+        texts = (
+            x for x in row.texts if x[1] not in row.parts[1::2] or not frame.fields[x[0]].copied
+        )
         return (
-            all(x[0] in frame.written or x in self._texts for x in row.texts)
+            all(x[0] in frame.written or x in self._texts for x in texts)
             and self._options.issuperset(row.chosen)
             and lead in frame.allowed
             and frame.required[lead] <= fields <= frame.allowed[lead]

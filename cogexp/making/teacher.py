@@ -25,7 +25,7 @@ from cogexp.making.remote_teacher.fitting import with_answer
 from cogexp.making.remote_teacher.prompts import question_of
 from cogexp.making.remote_teacher.teacher import RemoteTeacher, frame_of
 from cogexp.models.build import Blueprint, plan_model
-from cogexp.runtime.asking import Replying, asking, reply_to_all
+from cogexp.runtime.asking import Replying, Said, asking, reply_to_all
 from cogexp.runtime.llama.files import GgufFile, weigh
 from cogexp.runtime.llama.header import check_metadata, shard_paths
 
@@ -185,7 +185,8 @@ class Teacher:
             path, chats = self.file().path, asked.mapped()
 
             def write(part: range, target: Path) -> None:
-                said, open_ones = {}, list(part)
+                said: dict[int, Said] = {}
+                open_ones = list(part)
                 for limit in limits:
                     how = Replying(limit, threads=gguf.threads, gpu_layers=gguf.gpu_layers)
                     replies = reply_to_all(path, [asking(chats[at]) for at in open_ones], how, None)

@@ -55,7 +55,7 @@ class RemoteModel:
         parts = _split(url)
         path = parts.path.rstrip("/").removesuffix("/chat/completions")
         if not parts.path.strip("/"):
-            path = "/openai/v1" if parts.hostname.endswith(".azure.com") else "/v1"
+            path = "/openai/v1" if str(parts.hostname).endswith(".azure.com") else "/v1"
         # For messages and the store: a password or a query may be a secret.
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
         self._has_password = parts.password is not None

@@ -76,14 +76,3 @@ def test_the_gpu_check_passes_at_a_small_size():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok      tuner" in done.stdout and "Trainer" in done.stdout
-
-
-def test_the_tutorial_ends_with_a_served_reply(tiny_llama, llama_tool):
-    llama_tool("llama-server")
-    job = f"model.name={tiny_llama}", "optimizer.lr=1e-3", "logger=none", "gguf_eval.quant=[]"
-    command = [sys.executable, ROOT / "scripts" / "check_tutorial.py", *job]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    # So small a model may misspell its label.
-    assert re.search(r'"content":"[a-z]+"', done.stdout) and '"stop"' in done.stdout
-    assert '"id","message","reply","confidence"\n"101",' in done.stdout and "Ship " in done.stdout

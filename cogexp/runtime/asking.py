@@ -1,17 +1,27 @@
 """The one way to ask a GGUF file: with its own template and tokenizer, as a server would."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
-from itertools import count, islice
+from functools import cache, cached_property, lru_cache
+from itertools import chain, count, cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from cogexp.core import console
 from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, encode
 from cogexp.runtime.llama.child import report, run_in_child
-from cogexp.runtime.llama.files import trained_context
-from cogexp.runtime.llama.jobs import Job, Reply, Runtime, Sampling, batched_runtime
+from cogexp.runtime.llama.files import trained_context, weigh
+from cogexp.runtime.llama.jobs import (
+    Job,
+    Reply,
+    Runtime,
+    Sampling,
+    batched_runtime,
+    default_threads,
+    llama_backends,
+)
 
 if TYPE_CHECKING:
     from cogexp.runtime.llama.model import Model
@@ -22,6 +32,8 @@ Chat = dict[str, Any]  # its "messages", and perhaps "tools"
 TOO_LONG, REFUSED = "too_long", "template_refusal"
 _CHATS_AT_ONCE = 512
 _FIRST_CONTEXT = 2048
+_TINY_BYTES = 4_000_000
+_MOST_LANES = 4  # more would only wait for the interpreter's lock
 
 
 @dataclass(frozen=True)
@@ -143,15 +155,38 @@ class Replier:
 
     def replies(self, chats: Iterable[Chat]) -> Iterator[list[Said]]:
         """In the chats' order, in lists, as they become known."""
-        chats = iter(chats)
-        while prompts := [self._prompt(chat) for chat in islice(chats, _CHATS_AT_ONCE)]:
-            done, given = {}, 0
-            for at, reply in self._side_by_side(prompts):
-                done[at], first = Said.of(prompts[at], reply), given
-                while given in done:
-                    given += 1
-                if given > first:
-                    yield [done.pop(place) for place in range(first, given)]
+        waiting = iter(chats)
+        chunks = iter(lambda: list(islice(waiting, _CHATS_AT_ONCE)), [])
+        if not self._lanes:
+            yield from chain.from_iterable(map(self._in_order, chunks))
+            return
+        with ThreadPoolExecutor(len(self._lanes)) as pool:
+            running: deque[Future[list[Said]]] = deque()
+            for lane, chunk in zip(cycle(self._lanes), chunks):
+                done = running.popleft().result() if len(running) == len(self._lanes) else None
+                running.append(pool.submit(lane._all_of, chunk))
+                if done:
+                    yield done
+            yield from (future.result() for future in running)
+
+    @cached_property
+    def _lanes(self) -> list["Replier"]:
+        """Copies of a tiny model, with a core each: its products are too small to share out."""
+        is_tiny = weigh(self._path).bytes < _TINY_BYTES and llama_backends() == ["cpu"]
+        cores = min(self._how.threads or default_threads(), _MOST_LANES) if is_tiny else 0
+        return [Replier(self._path, replace(self._how, threads=1)) for _ in range(cores)]
+
+    def _all_of(self, chats: Sequence[Chat]) -> list[Said]:
+        return list(chain.from_iterable(self._in_order(chats)))
+
+    def _in_order(self, chats: Sequence[Chat]) -> Iterator[list[Said]]:
+        prompts, done, given = list(map(self._prompt, chats)), {}, 0
+        for at, reply in self._side_by_side(prompts):
+            done[at], first = Said.of(prompts[at], reply), given
+            while given in done:
+                given += 1
+            if given > first:
+                yield [done.pop(place) for place in range(first, given)]
 
     def load(self, jobs: Sequence[Job] = ()) -> "Model":
         """Anew only if these jobs need more room than there is."""

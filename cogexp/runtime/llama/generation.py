@@ -4,6 +4,7 @@ import ctypes
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -23,13 +24,17 @@ OnLogits = Callable[[int, int, Logits], None]
 class Sampler:
     def __init__(self, model: Model, sampling: Sampling, stream: int, grammar: str | None) -> None:
         """`stream` tells apart the replies of one seed. `grammar` is in llama.cpp's GBNF."""
-        self._sampling = sampling
-        self._random = np.random.default_rng([sampling.seed, stream])
+        self._sampling, self._stream = sampling, stream
         self._grammar = None
         if grammar is not None:
             self._grammar = lib.llama_sampler_init_grammar(model.vocab, grammar.encode(), b"root")
             if not self._grammar:
                 raise LlamaError(f"llama.cpp refuses the grammar: {new_error()}")
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        """Making one takes a tenth as long as a tiny model's whole reply."""
+        return np.random.default_rng([self._sampling.seed, self._stream])
 
     def close(self) -> None:
         if self._grammar:

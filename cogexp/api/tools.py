@@ -19,7 +19,7 @@ from cogexp.core import console
 from cogexp.core.config.publishing import LoggerConfig
 from cogexp.core.config.shipping import PickConfig, ScoringConfig
 from cogexp.core.errors import ConfigError
-from cogexp.core.files import write_text
+from cogexp.core.files import replacing, write_text
 from cogexp.core.libraries import quieten
 from cogexp.core.results import QuantResult, json_line
 from cogexp.core.store import Store
@@ -79,8 +79,9 @@ def score(*files: Any, data: Any = None, **options: Any) -> list[QuantResult]:
         settings = _scoring(chosen, overrides, list(runs.values()))
         outcomes = score_files(paths, chosen.reference, settings)
     if chosen.replies:
-        lines = [{"path": item.result.path, **asdict(x)} for item in outcomes for x in item.lines]
-        write_text(chosen.replies, "".join(map(json_line, lines)))
+        lines = ({"path": item.result.path, **asdict(x)} for item in outcomes for x in item.lines)
+        with replacing(chosen.replies) as temporary, temporary.open("w", encoding="utf-8") as file:
+            file.writelines(map(json_line, lines))
     return [outcome.result for outcome in outcomes]
 
 

@@ -125,7 +125,7 @@ _OF_THE_FILE = [
         "tokens_per_s",
         "reply tokens/s",
         "Speed in llama.cpp when it was scored.",
-        _number(",.0f"),
+        "{:,.0f}".format,
         short="tokens/s",
         detail=1,
     ),
@@ -137,7 +137,7 @@ _OF_THE_FILE = [
         short="replies/s",
         detail=1,
     ),
-    Metric("prompt_tokens_per_s", "prompt tokens/s", write=_number(",.0f"), detail=3),
+    Metric("prompt_tokens_per_s", "prompt tokens/s", write="{:,.0f}".format, detail=3),
     Metric("memory_gb", "memory", write=_gigabytes, detail=3),
     Metric("fallback_tensors", "tensors in fallback types", write=str, detail=3),
 ]

@@ -150,7 +150,7 @@ class QuantResult(Quality):
         return Quality(**{item.name: getattr(self, item.name) for item in fields(Quality)})
 
 
-@dataclass
+@dataclass(slots=True)
 class ExampleResult:
     """One held-out example under one file. `id` pairs it with the same example under others."""
 

@@ -1,7 +1,12 @@
-"""Rows of token ids."""
+"""Rows of token ids, and sequences that are not held in memory."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar, overload
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, overload
 
 T = TypeVar("T")
 
@@ -28,3 +33,17 @@ class Mapped(Sequence[T]):
         if isinstance(index, slice):
             return [self._make(at) for at in self._indices[index]]
         return self._make(self._indices[index])
+
+
+def spooled(items: Iterable[T]) -> Sequence[T]:
+    """The items in a temporary file, which lasts as long as the result."""
+    file, starts = tempfile.TemporaryFile(), array("Q", [0])  # noqa: SIM115
+
+    def item(at: int) -> Any:
+        return pickle.loads(os.pread(file.fileno(), starts[at + 1] - starts[at], starts[at]))
+
+    weakref.finalize(item, file.close)
+    for each in items:
+        starts.append(starts[-1] + file.write(pickle.dumps(each)))
+    file.flush()
+    return Mapped(len(starts) - 1, item)

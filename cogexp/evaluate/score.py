@@ -52,6 +52,9 @@ class Paper:
     thinking: bool = True  # False asks a template to leave it out
     _posed: dict[tuple[str, int, str | None], list[Question]] = field(default_factory=dict)
 
+    def with_rows(self, rows: Sequence[Row]) -> "Paper":
+        return replace(self, rows=rows, _posed={})
+
     def for_file(self, file: GgufFile) -> Posed:
         """Each row, with its case as this file is asked it."""
         context = self.context or trained_context(file.path)

@@ -2,8 +2,11 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -15,11 +18,14 @@ from cogexp.core.errors import CogexpError, ConfigError, DataError
 from cogexp.core.files import cache_folder
 from cogexp.core.metrics import LOSS, measured
 from cogexp.core.results import QuantResult
+from cogexp.core.sequences import spooled
 from cogexp.core.store import Store, fingerprint
-from cogexp.data.examples import sample_indices
+from cogexp.data.examples import Record, sample_indices, survey
 from cogexp.data.read.rows import whole_request
-from cogexp.data.records.reading import ReadCounts, read_whole
+from cogexp.data.records.reading import Item, ReadCounts, read_whole
 from cogexp.evaluate.cases import Case, cases_of, to_ask
+from cogexp.evaluate.marking import field_scores, scores_of
+from cogexp.evaluate.questions import Answered
 from cogexp.evaluate.rows import Row, case_rows
 from cogexp.evaluate.score import Outcome, Paper, score
 from cogexp.evaluate.scorers import load_scorers
@@ -30,13 +36,14 @@ from cogexp.runtime.llama.header import check_metadata, read_shards, shard_paths
 from cogexp.runtime.llama.jobs import Sampling
 
 _SAME_AS_ABOVE = (LOSS.key, "text.perplexity", "text.kld")
+_PORTION = 2500  # rows that are in memory with their prompts and tokens
 
 
 @dataclass(frozen=True)
 class Settings:
     text: Path | None = None
     max_chunks: int | None = None
-    cases: list[Case] = field(default_factory=list)
+    cases: Sequence[Case] = ()
     off_topic: Sequence[Row] = ()
     task: Task = field(default_factory=lambda: Task("tool_calls", has_calls=True))
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
@@ -46,24 +53,38 @@ class Settings:
 
 def read_cases(
     cfg: DataConfig, limit: int | None, own_columns: bool = True, own_split: bool = False
-) -> tuple[Task, list[Case]]:
+) -> tuple[Task, Sequence[Case]]:
     """What a data file asks, from all its rows or a sample of them."""
     request, counts = whole_request(cfg.path, cfg), ReadCounts()
     request.may_have_other_columns = not own_columns
     if not own_split:  # of a path with several parts, never the training rows
         request.split = "test"
-    items = list(read_whole(request, counts))
+    digests = array("Q")
+
+    def noted(item: Item) -> tuple[Record, str]:
+        digests.append(item.answer_digest())
+        return item.record, item.source
+
+    rows = spooled(map(noted, read_whole(request, counts)))
     if counts.is_text:
         raise DataError(f"{cfg.path} is plain text, which has no answers. Give it as --text.")
-    answers = np.array([item.answer_digest() for item in items], np.uint64)
-    sample = sample_indices(len(items), limit or len(items), answers, counts.labelled)
-    chats = cases_of([items[at].record for at in sample], DESCRIBED)
-    cases = [
-        replace(case, id=f"{at + 1}.{case.id}", source=items[at].source)
-        for at, chat in zip(sample, chats, strict=True)
-        for case in to_ask(chat)
-    ]
-    return task_from([item.record for item in items], counts.labelled), cases
+    answers = np.array(digests, np.uint64)
+    weights = survey(answers)
+    surveyed = [rows[at][0] for at in weights]
+    sample = sample_indices(len(rows), limit or len(rows), answers, counts.labelled)
+    task = task_from(surveyed, counts.labelled, list(weights.values()))
+    return task, spooled(_cases(rows, sample, surveyed if task.has_calls else ()))
+
+
+def _cases(
+    rows: Sequence[tuple[Record, str]], sample: Sequence[int], surveyed: Sequence[Record]
+) -> Iterator[Case]:
+    """The `surveyed` rows tell each portion which tools go with which system prompt."""
+    for start in range(0, len(sample), _PORTION):
+        portion = {at: rows[at] for at in sample[start : start + _PORTION]}
+        chats = cases_of([*(record for record, _ in portion.values()), *surveyed], DESCRIBED)
+        for (at, (_, source)), chat in zip(portion.items(), chats, strict=False):
+            yield from (replace(x, id=f"{at + 1}.{x.id}", source=source) for x in to_ask(chat))
 
 
 def score_files(files: Sequence[Path], reference: Path | None, settings: Settings) -> list[Outcome]:
@@ -85,8 +106,8 @@ def score_files(files: Sequence[Path], reference: Path | None, settings: Setting
             file = _as_file(path)
             try:
                 check_metadata(path)
-                outcome = score(
-                    file, paper, _as_file(chosen) if path in compared else None, path.name
+                outcome = _in_portions(
+                    file, paper, _as_file(chosen) if path in compared else None, settings
                 )
                 outcomes[path] = _with_text_figures(outcome)
                 outcome.result.error = str(outcome.scorer_error) if outcome.scorer_error else None
@@ -100,6 +121,27 @@ def score_files(files: Sequence[Path], reference: Path | None, settings: Setting
             if path in compared and result.text and result.text.top1_agreement is None:
                 console.warn(f"{path} has other tokens than the reference, so it is not compared.")
     return [outcomes[path] for path in paths]
+
+
+def _in_portions(
+    file: GgufFile, paper: Paper, reference: GgufFile | None, settings: Settings
+) -> Outcome:
+    """Of each row, only its line stays in memory."""
+    rows = chain((case_rows([case])[0] for case in settings.cases), settings.off_topic)
+    # A grammar is made for all rows together, so that it tells nothing of any one's answer.
+    size, name = None if settings.scoring.grammar else _PORTION, file.path.name
+    whole = score(file, paper.with_rows(list(islice(rows, size))), reference, name)
+    whole = Outcome(whole.result, list(map(Answered, whole.lines)), [], whole.scorer_error)
+    result, paper = whole.result, replace(paper, text=None)
+    while not whole.scorer_error and (portion := list(islice(rows, size))):
+        label = f"{name} from row {len(whole.answered) + 1:,}"
+        more = score(file, paper.with_rows(portion), None, label)
+        whole.answered += map(Answered, more.lines)
+        whole.scorer_error = more.scorer_error
+        result.failures = dict(Counter(result.failures) + Counter(more.result.failures))
+        del more
+    result.scores, result.fields = scores_of(whole.lines, paper.scorers), field_scores(whole.lines)
+    return whole
 
 
 def _models(files: Sequence[Path]) -> list[Path]:
@@ -132,7 +174,7 @@ def _as_file(path: Path) -> GgufFile:
 def _paper(settings: Settings, store: Store) -> Paper:
     cfg, task = settings.scoring, settings.task
     return Paper(
-        [*case_rows(settings.cases), *settings.off_topic],
+        (),
         task,
         # A judge's grades were paid for, so they outlive the command.
         load_scorers(task, cfg, Store(cache_folder() / "store")) if settings.cases else [],

@@ -99,6 +99,11 @@ def test_every_row_keeps_its_place(run, capsys):
     assert (cogexp.predict(run, []), cogexp.predict(run, [""])) == ([], [None])
 
 
+def test_rows_keep_their_order_over_several_cores(run):
+    asked = ["go 7" if n % 97 == 0 else "hello" for n in range(2100)]
+    assert cogexp.predict(run, asked, threads=3) == [REPLIES[x] for x in asked]
+
+
 def test_the_command_exits_with_1_for_a_row_that_is_too_long(run, tmp_path, capsys):
     path = write_lines(tmp_path / "in.jsonl", ["x " * 5000, "hello"])
     assert main(["predict", str(run), str(path), "--json"]) == 1

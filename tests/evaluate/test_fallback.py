@@ -81,7 +81,11 @@ def unsure(pupil, tmp_path):
     return GgufFile(path, "unsure", "F16")
 
 
-def test_evaluate_learns_the_fallback_from_the_file(pupil, unsure, tmp_path, capsys):
+@pytest.mark.parametrize("portion", [100, 3])
+def test_evaluate_learns_the_fallback_from_the_file(
+    pupil, unsure, tmp_path, capsys, monkeypatch, portion
+):
+    monkeypatch.setattr("cogexp.evaluate.side_by_side._PORTION", portion)
     off, kept = write_lines(tmp_path / "off.jsonl", OFF_TOPIC), tmp_path / "replies.jsonl"
     files = unsure.path, pupil.f16.path
     with_it, without = cogexp.score(*files, data=ROWS, off_topic=off, replies=kept)

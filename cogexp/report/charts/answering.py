@@ -37,6 +37,6 @@ def accuracy_and_answered(ranking: Ranking) -> Chart | None:
 
     caption = (
         f"The pick {pick.rows}, if only replies of some confidence or more are used. "
-        "Each dot is such a threshold."
+        "Each dot is a threshold from the table."
     )
     return Chart("accuracy_and_answered", "Accuracy against the share answered", caption, 3, paint)

@@ -113,14 +113,11 @@ def run_cogexp(model: Any, examples: list[Example], hardware: Hardware, folder: 
     }
 
 
-def run_trl(
-    model: Any, tokenizer: Any, examples: list[Example], hardware: Hardware, settings: dict
-) -> dict:
-    from datasets import Dataset
+def step_clock() -> tuple[Any, list[float]]:
+    """A callback for TRL, and a list whose sum is the time of its steps."""
     from transformers import TrainerCallback
-    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-    times = []
+    times: list[float] = []
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -129,26 +126,38 @@ def run_trl(
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             times.append(time.perf_counter())
 
-    rows: dict[str, list[Any]] = {
-        "input_ids": [example.ids.tolist() for example in examples],
-        "labels": [np.where(example.trained, example.ids, -100).tolist() for example in examples],
-    }
-    defaults = {
-        "gradient_accumulation_steps": BATCH // settings["per_device_train_batch_size"],
+    return Clock(), times
+
+
+def trl_defaults(hardware: Hardware, passes: int, lr: float) -> dict:
+    return {
+        "gradient_accumulation_steps": passes,
         "activation_checkpointing": False,
         "optim": "adamw_torch_fused",
-        "learning_rate": LR,
+        "learning_rate": lr,
         "lr_scheduler_type": "constant",
         "weight_decay": OptimizerConfig().weight_decay,
-        "num_train_epochs": 1,
-        "max_length": None,
-        "train_sampling_strategy": "sequential",
         "bf16": hardware.precision == "bf16",
         "use_cpu": hardware.device.type == "cpu",
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
     }
+
+
+def run_trl(
+    model: Any, tokenizer: Any, examples: list[Example], hardware: Hardware, settings: dict
+) -> dict:
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+    rows: dict[str, list[Any]] = {
+        "input_ids": [example.ids.tolist() for example in examples],
+        "labels": [np.where(example.trained, example.ids, -100).tolist() for example in examples],
+    }
+    defaults = trl_defaults(hardware, BATCH // settings["per_device_train_batch_size"], LR)
+    defaults |= {"num_train_epochs": 1, "max_length": None, "train_sampling_strategy": "sequential"}
+    clock, times = step_clock()
     kind, config = SFTTrainer, SFTConfig
     if examples[0].rejected:
 
@@ -165,7 +174,7 @@ def run_trl(
         args=config(**defaults | settings),
         train_dataset=Dataset.from_dict(rows),
         processing_class=tokenizer,
-        callbacks=[Clock()],
+        callbacks=[clock],
     )
     trainer.train()
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
@@ -225,18 +234,22 @@ def contend(options: argparse.Namespace) -> None:
     print("\n" + json.dumps(result | {"examples": len(examples), "gb": hardware.peak_memory_gb()}))
 
 
+def in_child(command: list[str], contender: str) -> dict:
+    child = subprocess.run(
+        [sys.executable, *command, "--contender", contender], capture_output=True
+    )
+    if child.returncode:
+        sys.exit(child.stderr.decode())
+    return json.loads(child.stdout.splitlines()[-1])
+
+
 def compare(options: argparse.Namespace) -> None:
     peak = peak_flop_per_s(choose_hardware("auto", options.precision))
     print(f"{options.precision}: matrix products peak at {peak / 1e9:.0f} GFLOP/s", flush=True)
     for name in options.cases:
-        command = [sys.executable, __file__, str(options.data), name, f"--store={options.store}"]
+        command = [__file__, str(options.data), name, f"--store={options.store}"]
         command += [f"--{key}={getattr(options, key)}" for key in ("precision", "rows", "repeat")]
-        results = {}
-        for contender in ("cogexp", *options.trl):
-            child = subprocess.run([*command, "--contender", contender], capture_output=True)
-            if child.returncode:
-                sys.exit(child.stderr.decode())
-            results[contender] = json.loads(child.stdout.splitlines()[-1])
+        results = {x: in_child(command, x) for x in ("cogexp", *options.trl)}
         rows = [
             [
                 "cogexp" if contender == "cogexp" else f"TRL {contender}",

@@ -13,6 +13,12 @@ from cogexp.data.frames import are_labels
 Record = dict[str, Any]
 TRAINING, HELD_OUT, TEST = "training", "held-out", "test"
 ROWS_READ = 5000  # to tell what kind of answers there are
+# Holds the answer's place in a row that is only rewarded.
+NO_ANSWER = {"role": "assistant", "content": "", "unanswered": True}
+
+
+def is_answered(record: Record) -> bool:
+    return record.get("messages", [])[-1:] != [NO_ANSWER]
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Example:
     rejected: "Example | None" = None  # the same prompt with a worse answer
     reference: float = 0.0  # how much likelier the untrained model found this row, in nats
     teacher: "TopTokens | None" = None
+    advantage: float = 0.0  # of a sampled reply, over the others to its prompt
 
     @property
     def rows(self) -> tuple["Example", ...]:

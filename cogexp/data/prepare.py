@@ -16,6 +16,7 @@ from cogexp.core.store import Store
 from cogexp.data import bundled, labels
 from cogexp.data.examples import (
     HELD_OUT,
+    NO_ANSWER,
     TEST,
     TRAINING,
     Data,
@@ -25,7 +26,7 @@ from cogexp.data.examples import (
 from cogexp.data.frames import spellings_in
 from cogexp.data.read.rows import Request, whole_request
 from cogexp.data.records.reading import reading_lines
-from cogexp.data.records.shapes import system_of
+from cogexp.data.records.shapes import lacks_answer, system_of
 from cogexp.data.records.stage import Records, extended, read_records, rewritten
 from cogexp.data.split import choose_held_out
 from cogexp.data.tokens.parts import shared, tokenize_parts
@@ -49,10 +50,11 @@ class Needs:
     text_is_prompt: bool = False
     validation: bool = False  # a search uses up the held-out rows, so a test part must lie beyond
     unanswered: bool = False  # training rows may lack their answers, and stay so
+    rewarded: bool = False  # so may held-out rows, since a reward needs none
 
     @property
     def may_lack_answers(self) -> bool:
-        return self.unanswered or bool(self.answer)
+        return self.unanswered or self.rewarded or bool(self.answer)
 
 
 @dataclass
@@ -106,9 +108,12 @@ def divide(cfg: DataConfig, store: Store, needs: Needs) -> Parts:
     if not is_text:
         own, parts.rows = _own(parts.rows, needs), _answered(parts, needs, store)
         parts.own = own[0] if own else None
-    for name in [name for name in parts.rows if name != TRAINING and parts.has_labels]:
+    compares_labels = parts.has_labels and not needs.rewarded
+    for name in [name for name in parts.rows if name != TRAINING and compares_labels]:
         training = _own(parts.rows, needs)[0]
         labels.say_unknown(parts.rows[name], name, training, name in parts.given)
+    if needs.rewarded:
+        parts.rows = {name: _with_blank_answers(x, store) for name, x in parts.rows.items()}
     return parts
 
 
@@ -319,7 +324,19 @@ def _leave_out(parts: Parts, name: str, seen: NDArray[np.bool_], why: str) -> No
 def _is_own(records: Records, needs: Needs) -> NDArray[np.bool_]:
     """Scores are against the user's own answers, wherever there are any."""
     own = ~records.unanswered if needs.may_lack_answers else np.ones(len(records), bool)
-    return own | (not own.any())
+    return own | (needs.rewarded or not own.any())
+
+
+def _with_blank_answers(records: Records, store: Store) -> Records:
+    """What the assistant said earlier in such a chat is part of the prompt."""
+
+    def change(record: Record) -> Record:
+        if not lacks_answer(record):
+            return record
+        turns = [x | {"weight": 0} if x["role"] == "assistant" else x for x in record["messages"]]
+        return record | {"messages": [*turns, NO_ANSWER]}
+
+    return rewritten(records, change, NO_ANSWER, store) if records.unanswered.any() else records
 
 
 def _answered(parts: Parts, needs: Needs, store: Store) -> Rows:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cogexp.data.examples import Record
+from cogexp.data.examples import NO_ANSWER, Record, is_answered
 from cogexp.data.records.shapes import system_of
 from cogexp.evaluate.tool_calls.calls import Call, CallFormat, Schemas, same_json, show
 from cogexp.evaluate.tool_calls.formats import Message, written_calls
@@ -42,6 +42,10 @@ class Case:
     thoughts: str = ""  # and its reasoning before that
     source: str = ""
     record: Record = field(default_factory=dict, compare=False)  # the whole row, for a scorer
+
+    @property
+    def is_answered(self) -> bool:
+        return is_answered(self.record)
 
 
 def schemas_of(tools: Sequence[dict[str, Any]]) -> Schemas:
@@ -90,6 +94,8 @@ def _case(
     prompted: dict[str, tuple[Schemas, CallFormat]],
 ) -> Case:
     answer, system = messages[turn], system_of(messages)
+    if answer == NO_ANSWER:
+        return Case(name, messages[:turn], tools)
     calls: list[Call] | None = [_call(item) for item in answer.get("tool_calls") or []]
     schemas, form = schemas_of(tools or []), None
     if calls:

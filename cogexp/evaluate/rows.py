@@ -11,7 +11,7 @@ import numpy as np
 from cogexp.core.metrics import PREFERENCE
 from cogexp.core.results import ExampleResult
 from cogexp.core.store import fingerprint
-from cogexp.data.examples import Example, Record, Split, sample_indices
+from cogexp.data.examples import Example, Record, Split, is_answered, sample_indices
 from cogexp.data.records.reading import Item
 from cogexp.data.records.shapes import system_of
 from cogexp.evaluate.cases import Case, cases_of, to_ask
@@ -100,7 +100,7 @@ def chat_rows(split: Split, sample: list[int], with_calls: bool) -> list[Row]:
     has_pairs = any(example.rejected for example in split.examples[:1])
     records, rows = [split.records[at] for at in sample], []
     for at, record, chat in zip(sample, records, cases_of(records, DESCRIBED), strict=True):
-        own, source = examples[at], split.sources[at]
+        own, source = examples[at] if is_answered(record) else [], split.sources[at]
         cases = [
             replace(x, source=source) for x in to_ask(chat) if with_calls or x.expected is None
         ]

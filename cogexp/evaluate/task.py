@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from cogexp.core.config.shipping import ScoringConfig
-from cogexp.data.examples import Record, Split, survey
+from cogexp.data.examples import Record, Split, is_answered, survey
 from cogexp.data.frames import kind_of, plain
 from cogexp.evaluate.cases import cases_of
 from cogexp.evaluate.tool_calls.suites import DESCRIBED
@@ -65,10 +65,11 @@ def task_from(
     for at, chat in enumerate(cases_of(records, DESCRIBED)):
         if any(case.expected is not None for case in chat):
             calling += 1
-        elif chat:
+        elif chat and chat[-1].is_answered:
             shares[plain(chat[-1].answer)] += weights[at] if weights else 1
     if not shares:
         why = "the answers are tool calls" if calling else "the data is plain text"
+        why = why if calling or all(map(is_answered, records)) else "the rows have no answers"
         return Task("tool_calls" if calling else None, why, has_calls=bool(calling))
     answers = Counter({text: round(count) for text, count in shares.items()})
     kind, why = kind_of(answers, labelled)

@@ -5,12 +5,14 @@ from functools import partial
 
 from cogexp.core import console
 from cogexp.core.config.experiment import Config
-from cogexp.core.errors import ExportError, ScorerError
+from cogexp.core.errors import DataError, ExportError, ScorerError
 from cogexp.core.metrics import PER_TOKEN
 from cogexp.core.results import ExampleResult, Quality, QuantResult, RunResult
 from cogexp.core.store import Store, fingerprint
 from cogexp.data.examples import Data
 from cogexp.data.prepare import Needs, prepare, training_texts
+from cogexp.data.tokens.masking import UNLIMITED
+from cogexp.evaluate.reward import ScorerReward, needs_answers, rewarding
 from cogexp.flows.examiner import Examiner, check_scoring, check_text_length
 from cogexp.flows.planning import planned
 from cogexp.making.candidate import Candidate, Maker
@@ -27,6 +29,10 @@ def read_inputs(cfg: Config, store: Store, validation: bool | None = None) -> In
     check_scoring(cfg.gguf_eval)
     teacher = Teacher(cfg, store) if cfg.objective.name == "distill" else None
     needs = teacher.needs(None) if teacher else Needs(pairs=cfg.objective.name == "dpo")
+    if reward := _reward_of(cfg):
+        cfg = replace(cfg, gguf_eval=rewarding(reward, cfg.gguf_eval))
+        is_free = not needs_answers(reward, cfg.gguf_eval)
+        needs = Needs(text_is_prompt=is_free, rewarded=is_free)
     texts = partial(training_texts, cfg.data, store, needs)
     blueprint = plan_model(cfg.model, cfg.seed, texts, store)
     needs = teacher.needs(blueprint.tokenizer) if teacher else needs
@@ -34,7 +40,24 @@ def read_inputs(cfg: Config, store: Store, validation: bool | None = None) -> In
     data = prepare(cfg.data, blueprint.tokenizer, store, blueprint.longest_input(), needs)
     teaching = teacher.for_log_probs(data.tokenizer, data) if teacher else None
     blueprint = replace(blueprint, tokenizer=data.tokenizer)
-    return planned(Inputs(cfg, blueprint, data, store, teaching))
+    inputs = Inputs(cfg, blueprint, data, store, teaching)
+    return planned(_rewarded(inputs, reward) if reward else inputs)
+
+
+def _reward_of(cfg: Config) -> str | None:
+    return cfg.objective.reward if cfg.objective.name == "grpo" else None
+
+
+def _rewarded(inputs: Inputs, name: str) -> Inputs:
+    cfg, data = inputs.cfg, inputs.data
+    if data.train.answers is None:
+        raise DataError(
+            f"{cfg.data.path} has no answers, and objective.reward={name} compares with them. "
+            "Add them, or name a scorer of your own."
+        )
+    context = min(x or UNLIMITED for x in (cfg.data.max_length, inputs.blueprint.longest_input()))
+    reward = ScorerReward(name, data.train, data.tokenizer, cfg.gguf_eval, inputs.store, context)
+    return replace(inputs, reward=reward)
 
 
 class Scoring:
@@ -45,7 +68,8 @@ class Scoring:
         self._examiners: dict[str, Examiner] = {}
         self.examiner, gguf = self._examiner_of(data), cfg.gguf_eval
         if gguf.enabled:
-            console.say(self.examiner.task.announcement(gguf))
+            reward, task = _reward_of(cfg), self.examiner.task
+            console.say(f"Files are scored by {reward}." if reward else task.announcement(gguf))
             self.examiner.check_metric(cfg.pick.metric)
             if gguf.text:
                 check_text_length(gguf, data.tokenizer, context)
@@ -106,9 +130,11 @@ class Scoring:
         if data.train.key not in self._examiners:
             gguf = self.cfg.gguf_eval
             scoring = gguf if gguf.enabled else replace(gguf, scorers=[], general=None)
-            self._examiners[data.train.key] = Examiner(
+            examiner = self._examiners[data.train.key] = Examiner(
                 data, data.tokenizer, self.cfg.data, scoring, self.store, self._context
             )
+            if gguf.enabled and (reward := _reward_of(self.cfg)):
+                examiner.scorers[0].serve_as_reward(reward)
         return self._examiners[data.train.key]
 
     def _of(self, candidate: Candidate, quant: QuantResult, lines: list[ExampleResult]) -> Scored:

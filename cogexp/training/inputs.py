@@ -17,7 +17,9 @@ from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training import guards
 from cogexp.training.distillation import Distillation
 from cogexp.training.log_probs import with_reference
-from cogexp.training.losses import SFT, Loss, dpo
+from cogexp.training.loop import Source
+from cogexp.training.losses import GRPO, SFT, Loss, dpo
+from cogexp.training.rollouts import Reward, Rollouts, prompts_of
 
 _HIGHEST_DPO_RATE = 5e-5
 
@@ -27,6 +29,8 @@ class TrainingSet:
     loss: Loss
     train: Sequence[Example]
     held_out: Sequence[Example]  # the sample that is watched during training
+    source: Source | None = None
+    longest: int = 0  # the most tokens in an example that the source makes
 
 
 @dataclass(frozen=True)
@@ -38,16 +42,24 @@ class Inputs:
     data: Data
     store: Store
     teacher: Blueprint | None = None  # whose log-probabilities are learnt
+    reward: Reward | None = None
 
     def objective_key(self) -> dict[str, Any]:
         cfg = self.cfg.objective
         if self.teacher:
             return {"distill": [self.teacher.inputs(), cfg.top_k, cfg.teacher_weight]}
+        if self.reward:
+            return {"grpo": [self.reward.key, cfg.group_size]}
         return {"dpo": cfg.beta} if cfg.name == "dpo" else {}
 
     def training_set(self, hardware: Hardware) -> TrainingSet:
         """Call it before the student is built, so that no two models are in memory at once."""
         cfg, train, held_out = self.cfg, self.data.train, self.data.eval
+        if self.reward:
+            prompts = prompts_of(self.reward)
+            longest = max(len(prompt.ids) - 1 + prompt.max_tokens for prompt in prompts)
+            source = Rollouts(self.reward, cfg.objective.group_size)
+            return TrainingSet(GRPO, prompts, [], source, longest)
         sample = held_out.sample(cfg.trainer.eval_examples)
         watched = [held_out.examples[at] for at in sample]
         how = cfg.trainer, hardware, self.store

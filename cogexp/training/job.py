@@ -119,6 +119,9 @@ class TrainingJob:
     def _plan(self, model: Any, training_set: TrainingSet) -> Plan:
         cfg, train, hardware = self.cfg, self.data.train, self.hardware
         longest = max(train.max_tokens, self.data.eval.max_tokens)
+        longest = max(longest, training_set.longest)
+        if training_set.source and is_stateful(model):
+            raise ConfigError("A model with state cannot write replies side by side, as GRPO asks.")
         guards.check_fits_model(model, max(train.max_id, self.data.eval.max_id), longest)
         seed = cfg.seed if cfg.data.shuffle else None
         batches = ShuffledBatches(training_set.train, cfg.trainer.global_batch_size, seed)
@@ -126,9 +129,11 @@ class TrainingJob:
             (cfg.trainer.epochs or 1) * batches.steps_per_epoch
         )
         trained = sum(weight.numel() for weight in trainable(model).values())
+        each = f"prompts with {cfg.objective.group_size} replies each"
         console.say(
             f"Training {trained:,} of {count_parameters(model):,} parameters for "
-            f"{counted(steps, 'step')} of {cfg.trainer.global_batch_size} examples, "
+            f"{counted(steps, 'step')} of {cfg.trainer.global_batch_size} "
+            f"{each if training_set.source else 'examples'}, "
             f"on {hardware.device} in {hardware.precision}."
         )
         if steps < _FEW_STEPS and not cfg.trainer.max_steps:
@@ -155,6 +160,7 @@ class TrainingJob:
             cfg.seed,
             longest,
             loss=training_set.loss,
+            source=training_set.source,
         )
 
     def _callbacks(self, model: Any, sample: Sequence[Example]) -> list[Callback]:

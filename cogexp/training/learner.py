@@ -88,6 +88,10 @@ class Learner:
         fp16 = self.hardware.precision == "fp16"
         self.scaler = torch.amp.GradScaler(self.hardware.device.type, enabled=fp16)
 
+    @property
+    def micro_tokens(self) -> int:
+        return self.cfg.micro_tokens or self.hardware.micro_tokens
+
     def learn(self, batch: Sequence[Example]) -> dict[str, float]:
         """One optimizer step on the mean loss over the whole batch."""
         # Processes average their gradients, so each one's share counts that many times.
@@ -159,11 +163,12 @@ class Learner:
     def _passes(self, batch: Sequence[Example]) -> Iterator[tuple[list[Example], float, bool]]:
         """This process's forward passes, each with its weight and whether it is the last.
 
-        Every process must make equally many, so those with fewer add passes of weight 0.
+        Every process must make equally many, so and one at least, so that there are gradients.
+        Those with fewer add passes of weight 0.
         """
-        budget = self.cfg.micro_tokens or self.hardware.micro_tokens
-        groups = self.objective.split(processes.own_share(batch), budget)
-        passes = int(processes.largest(len(groups)))
+        needed = list(filter(self.loss.adds_to_it, batch))
+        groups = self.objective.split(processes.own_share(needed), self.micro_tokens)
+        passes = int(processes.largest(len(groups) or 1))
         filler = [min(batch, key=lambda example: len(example.ids))]
         for index in range(passes):
             real = index < len(groups)

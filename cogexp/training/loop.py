@@ -10,7 +10,7 @@ import random
 import signal
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
@@ -27,6 +27,8 @@ from cogexp.training.learner import Learner, NotFinite
 from cogexp.training.losses import SFT
 
 Metrics = dict[str, float]
+# Makes what a step learns from out of its batch, with the weights as they are then.
+Source = Callable[["Loop", list[Example]], tuple[list[Example], Metrics]]
 
 
 class Batches(Protocol):
@@ -129,6 +131,7 @@ class Loop:
     callbacks: Sequence[Callback]
     progress: Progress
     heap_steps: int = 1  # between looks at the heap. After each trim, a step faults it in again
+    source: Source | None = None
     wants_checkpoint: bool = False
     _heap: HeapWatch = field(default_factory=HeapWatch)
 
@@ -164,14 +167,15 @@ class Loop:
         progress = self.progress
         reseed(progress.seed, progress.step, processes.rank())
         started = time.perf_counter()
+        examples, metrics = self.source(self, batch) if self.source else (batch, {})
         try:
-            metrics = self.learner.learn(batch)
+            metrics |= self.learner.learn(examples)
         except NotFinite as error:
             raise TrainingError(self._diverged(error)) from error
         if progress.step % self.heap_steps == 0:
             self._heap.after_step()
         seconds = time.perf_counter() - started
-        tokens = sum(len(row.ids) for example in batch for row in example.rows)
+        tokens = sum(len(row.ids) for example in examples for row in example.rows)
         progress.step += 1
         progress.examples += len(batch)
         progress.tokens += tokens

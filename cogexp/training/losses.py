@@ -1,4 +1,4 @@
-"""Ways to learn: SFT, DPO and distillation. A loss is a function of the forward pass's output."""
+"""Ways to learn: SFT, DPO, GRPO and distillation. A loss is a function of a pass's output."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -45,6 +45,7 @@ class Loss:
     count: Callable[[Sequence[Example]], int] = count_trained  # what a step's sum is divided by
     held_out: "Loss | None" = None  # another to watch on held-out examples
     allows_dropout: bool = True  # not where the model is held to its own earlier predictions
+    adds_to_it: Callable[[Example], bool] = lambda example: True  # others need no pass
 
 
 def _total(output: Output, examples: Sequence[Example], scale: float) -> Tensor:
@@ -73,6 +74,21 @@ def dpo(beta: float) -> Loss:
         return output.total(output.labels[:, None], loss, scale, whole=True)
 
     return Loss(total, count=len, allows_dropout=False)
+
+
+def _weighed_by_advantage(output: Output, examples: Sequence[Example], scale: float) -> Tensor:
+    each = [np.full(example.trained.sum(), example.advantage, np.float32) for example in examples]
+    advantages = torch.from_numpy(np.concatenate(each)).to(output.labels.device)
+
+    def loss(log_probs: Tensor, rows: slice) -> Tensor:
+        # These very weights sampled the replies, so PPO's ratio is 1, and its clip never binds.
+        ratio = (log_probs - log_probs.detach()).exp()
+        return -(ratio[:, 0] * advantages[rows]).sum()
+
+    return output.total(output.labels[:, None], loss, scale)
+
+
+GRPO = Loss(_weighed_by_advantage, allows_dropout=False, adds_to_it=lambda x: x.advantage != 0)
 
 
 def divergence(teacher: Tensor, student: Tensor) -> Tensor:

@@ -49,10 +49,11 @@ class Objective(nn.Module):
     def predict(self, rows: Sequence[Example], with_own_loss: bool = False) -> Output:
         batch = {name: tensor.to(self.device) for name, tensor in padded(rows).items()}
         labels = batch["labels"] if with_own_loss else batch.pop("labels")
-        output = self.model(batch.pop("input_ids"), **self._accepted(batch | {"use_cache": False}))
+        output = self.model(batch.pop("input_ids"), **self.accepted(batch | {"use_cache": False}))
         return _PlainOutput(output, labels[:, 1:])
 
-    def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Those that the model's forward pass takes."""
         parameters = inspect.signature(self.model.forward).parameters
         if any(item.kind is item.VAR_KEYWORD for item in parameters.values()):
             return arguments

@@ -21,7 +21,7 @@ from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.fast.choice import choose_objective
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.learner import Learner, build_optimizer, build_schedule
-from cogexp.training.loop import Batches, Callback, Loop, Progress
+from cogexp.training.loop import Batches, Callback, Loop, Progress, Source
 from cogexp.training.losses import SFT, Loss
 from cogexp.training.objective import Objective
 
@@ -46,6 +46,7 @@ class Plan:
     loss: Loss = SFT
     objective: Objective | None = None  # a forward pass of the caller's own, on the device
     heap_steps: int = 1
+    source: Source | None = None
 
 
 def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
@@ -73,6 +74,7 @@ def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
             callbacks,
             progress,
             plan.heap_steps,
+            plan.source,
         )
         if state:
             loop.resume(state)

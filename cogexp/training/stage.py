@@ -108,6 +108,7 @@ def _hardware(cfg: Config) -> Hardware:
     if processes.count() > 1 and cfg.trainer.strategy == "fsdp":
         for key, used in {
             "callbacks.samples.prompts": cfg.callbacks.samples.prompts,
+            "objective=grpo": cfg.objective.name == "grpo",
             "model.load_in_4bit": cfg.model.load_in_4bit,
             "fp16 precision": hardware.precision == "fp16",
         }.items():

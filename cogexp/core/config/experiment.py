@@ -29,7 +29,7 @@ from cogexp.core.errors import ConfigError
 _OPEN = "arguments"
 _WSD, _CALIBRATING = "optimizer.schedule=wsd", "a gguf_eval.method other than plain"
 _PRUNING = "+experiment=smallest, shrink.layers, shrink.mlp or shrink.hidden"
-_TEACHING = "a teacher: objective=distill, or a task model's (+experiment=smallest)"
+_TEACHING = "objective=distill, objective=grpo or a task model (+experiment=smallest)"
 
 T = TypeVar("T")
 
@@ -72,6 +72,22 @@ class Config(Section):
     store: str = "outputs/store"
     fresh: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.objective.name != "grpo":
+            return
+        if self.shrink.is_wanted:
+            raise ConfigError(
+                "A model cannot be shrunk in the run that learns from a reward. Train with "
+                "+experiment=grpo first. Then let that run teach a smaller one, with "
+                "objective=distill objective.teacher=RUN_FOLDER."
+            )
+        if self.callbacks.early_stopping.patience:
+            raise ConfigError(
+                "Early stopping goes by the held-out loss, and objective=grpo has none. "
+                "Leave it out, and set trainer.max_steps."
+            )
+
     def unread_keys(self) -> list[str]:
         """A sentence on each key that was changed, and that the others leave without effect."""
         gguf, shrink, name = self.gguf_eval, self.shrink, self.objective.name
@@ -82,10 +98,11 @@ class Config(Section):
         is_taught = name == "distill" or (shrink.search and by_url)
         needs: list[tuple[Section, tuple[str, ...], Any, str]] = [
             (self.objective, ("beta",), name == "dpo", "objective=dpo"),
+            (self.objective, ("reward", "group_size"), name == "grpo", "objective=grpo"),
             (self.objective, distilling, name == "distill", "objective=distill"),
             (self.objective, ("teacher",), is_taught, "objective=distill"),
             (self.objective, ("teacher_model", "write_rows"), by_url, "a URL as objective.teacher"),
-            (self.data, ("unlabelled",), is_taught or from_scratch, _TEACHING),
+            (self.data, ("unlabelled",), is_taught or from_scratch or name == "grpo", _TEACHING),
             (self.data, ("off_topic",), self.fallback.reply, "fallback.reply"),
             (self.fallback, ("rate",), self.fallback.reply, "fallback.reply"),
             (self.fallback, ("reply",), from_scratch, "a task model (+experiment=smallest)"),

@@ -86,13 +86,15 @@ class ModelConfig(Section):
 class ObjectiveConfig(Section):
     prefix: ClassVar[str] = "objective."
 
-    name: str = one_of("sft", "distill", "dpo")
+    name: str = one_of("sft", "distill", "dpo", "grpo")
     teacher: str | None = None  # a hub id, a model folder, a run folder, a GGUF file or a URL
     teacher_model: str | None = None  # where the server at that URL has several
     write_rows: int = number(0, at_least=0)  # new requests that it writes and answers
     top_k: int = number(32, at_least=2, at_most=1024)
     teacher_weight: float = number(0.75, above=0, at_most=1)  # the rest is on the row's own tokens
     beta: float = number(0.1, above=0)
+    reward: str | None = None  # a metric's name, or a scorer's import path
+    group_size: int = number(8, at_least=2)  # replies to each prompt
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -100,6 +102,11 @@ class ObjectiveConfig(Section):
             raise ConfigError(
                 "objective=distill needs objective.teacher: a hub id, a model folder, "
                 "a run folder, a GGUF file or a server's URL."
+            )
+        if self.name == "grpo" and not self.reward:
+            raise ConfigError(
+                "objective=grpo needs objective.reward: a metric such as exact_match, or the "
+                "import path of your own scorer, as in my_task.score."
             )
 
     @property

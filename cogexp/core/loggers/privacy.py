@@ -18,7 +18,7 @@ _NAMES = (
     *("model.config.model_type", "model.config.hidden_act"),
     *("data.path", "data.eval_path", "data.test_path", "data.tools", "data.encoding"),
     *("data.subset", "data.split", "data.eval_split", "data.unlabelled", "data.off_topic"),
-    "objective.teacher_model",
+    *("objective.teacher_model", "objective.reward"),
     *("objective.name", "objective.teacher", "optimizer.schedule", "precision.name"),
     *("trainer.device", "trainer.strategy", "trainer.resume_from"),
     *("gguf_eval.quant", "gguf_eval.method", "gguf_eval.reference", "gguf_eval.converter"),

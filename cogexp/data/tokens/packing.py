@@ -39,13 +39,13 @@ def pack(
             taken = ids[position : position + max_length - len(row)]
             row, position = row + taken, position + len(taken)
             if len(row) == max_length:
-                yield _all_trained(row), origin
+                yield all_trained(row), origin
                 row, origin = [row[-1] if encoder.bos is None else encoder.bos], None
     if len(row) > 1 and origin:
-        yield _all_trained(row), origin
+        yield all_trained(row), origin
 
 
-def _all_trained(ids: list[int]) -> TokenRow:
+def all_trained(ids: list[int]) -> TokenRow:
     return TokenRow(ids, bytearray(b"\0" + b"\1" * (len(ids) - 1)))
 
 

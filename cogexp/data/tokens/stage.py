@@ -16,14 +16,14 @@ from cogexp.core import console
 from cogexp.core.config.data import TEXT_LENGTH, DataConfig
 from cogexp.core.files import read_json, write_json
 from cogexp.core.store import Store
-from cogexp.data.examples import Example, Record, Split
+from cogexp.data.examples import Example, Record, Split, is_answered
 from cogexp.data.read.rows import BadRow
 from cogexp.data.records.reading import Tally
 from cogexp.data.records.stage import Records
 from cogexp.data.stored import MappedRows, TableWriter
 from cogexp.data.tokens.encoder import Encoder
 from cogexp.data.tokens.masking import UNLIMITED, ChatMasker, TokenRow, mask_rejected
-from cogexp.data.tokens.packing import Passage, pack
+from cogexp.data.tokens.packing import Passage, all_trained, pack
 from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.runtime.chat.renderer import TemplateRefusal
 
@@ -182,6 +182,9 @@ def _chat_rows(
             counts.truncated.add(source)
         if not complete:
             counts.thoughtless.add(source)
+        if not is_answered(record):  # its prompt is all that there is to calibrate on
+            asked = chat.rows[0].ids[: chat.rows[0].trained.index(1)]
+            chat.rows = [all_trained(asked)]
         for rows in zip(*(side.rows for side in sides), strict=True):
             yield list(rows), index, source
 

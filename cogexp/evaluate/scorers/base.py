@@ -44,9 +44,11 @@ class Mark:
 
 
 class Scorer:
-    metrics: ClassVar[tuple[str, ...]] = ()  # the first is the one to pick by
+    metrics: tuple[str, ...] = ()  # the first is the one to pick by
     is_quick: ClassVar[bool] = True  # so it also scores the replies under a grammar
     lower_is_better: Sequence[str] = ()
+    is_a_cost = False  # lower is better, in all its metrics
+    reward = ""  # the metric that is learnt from, under objective=grpo
 
     def __init__(self, chosen: Chosen, task: Task, cfg: ScoringConfig, store: Store) -> None:
         self.name, self.task, self.cfg, self.store = name_of(chosen), task, cfg, store
@@ -55,8 +57,17 @@ class Scorer:
     def prepare(self) -> None:
         """Runs before any training, so it is the place to refuse what cannot work."""
 
+    def serve_as_reward(self, name: str) -> None:
+        self.reward, self.metrics = name, tuple(dict.fromkeys([name, *self.metrics]))
+
+    def identity(self) -> Any:
+        """What its marks depend on beside the rows, for the fingerprint of a training."""
+        return None
+
     def applies(self, attempt: Attempt) -> bool:
         """Turns with tools are left to `tool_calls`, where that scorer is at work too."""
+        if not attempt.case.is_answered:
+            return False
         return attempt.case.expected is None or "tool_calls" not in self.task.chosen(self.cfg)
 
     def mark(self, attempt: Attempt) -> Mark:

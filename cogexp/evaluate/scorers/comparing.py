@@ -69,7 +69,7 @@ class Label(Scorer):
         for attempt in attempts:
             due, given = map(without_zero_decimals, (attempt.expected, attempt.reply))
             right, valid = given == due, given in labels
-            values = dict(zip(self.metrics, map(float, (right, right, valid)), strict=True))
+            values = dict(zip(Label.metrics, map(float, (right, right, valid)), strict=True))
             counts = {x: [int(right), int(not right)] for x in (due, given) if x in labels}
             reason = None if valid else "it is none of the labels"
             marks.append(Mark(values, right, reason, counts={"label_macro_f1": counts}))

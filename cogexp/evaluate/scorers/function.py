@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from cogexp.core import console
+from cogexp.core.config import targets
 from cogexp.core.config.shipping import ScoringConfig
 from cogexp.core.errors import ConfigError, ScorerError, first_line
 from cogexp.core.metrics import GENERAL, GRAMMAR, METRICS
@@ -26,6 +27,7 @@ from cogexp.evaluate.task import Chosen, Task
 
 class Function(Scorer):
     is_quick = False
+    _is_a_reward = False
 
     def __init__(
         self, chosen: Chosen, task: Task, cfg: ScoringConfig, store: Store, taken: set[str]
@@ -44,9 +46,16 @@ class Function(Scorer):
             ) from error
         wrapped = getattr(self._function, "func", None)  # by functools.partial
         higher = getattr(wrapped, "higher_is_better", True)
-        self._is_a_cost = not getattr(self._function, "higher_is_better", higher)
+        self.is_a_cost = not getattr(self._function, "higher_is_better", higher)
         self._taken, self._metrics = taken, dict[str, str]()
         self.lower_is_better: list[str] = []
+
+    def serve_as_reward(self, name: str) -> None:
+        """Its first value is the reward, whose name only the first reply shows."""
+        self._is_a_reward = True
+
+    def identity(self) -> Any:
+        return targets.source_key({targets.TARGET: self.name})
 
     def applies(self, attempt: Attempt) -> bool:
         return True
@@ -77,10 +86,10 @@ class Function(Scorer):
                 f"gave no {name} for a reply, though it does for the expected answer. It is no "
                 "share, so it has no worst value: return a number for such replies",
             )
-        worst = {name: type(due[name])(self._is_a_cost) for name in missing}
+        worst = {name: type(due[name])(self.is_a_cost) for name in missing}
         values = {name: (given | worst)[name] for name in due | given}
         first: Any = next(iter(values.values()), None)
-        is_verdict = isinstance(first, bool | np.bool_) and not self._is_a_cost
+        is_verdict = isinstance(first, bool | np.bool_) and not self.is_a_cost
         reason = f"the scorer gave no {', '.join(missing)}" if missing else None
         return Mark(values, bool(first) if is_verdict else None, reason, failed=bool(missing))
 
@@ -95,9 +104,24 @@ class Function(Scorer):
         for name, value in _present(named).items():
             if not (isinstance(value, Real | np.bool_) and math.isfinite(value)):
                 raise self._error(attempt, f"gave {name}={value!r:.60}, which is no number or bool")
+        if self._is_a_reward:
+            self._check_reward(attempt, reply, named)
         if returned is None:  # it may stand for a whole dict
             return {}
         return {self._metric(str(name)): value for name, value in named.items()}
+
+    def _check_reward(self, attempt: Attempt, reply: str, named: Mapping[Any, Any]) -> None:
+        """A reply that went without one would be neither learnt from nor counted."""
+        first, value = next(iter(named.items()), ("", None))
+        if value is None:
+            raise self._error(
+                attempt, f"gave no reward for {reply[:80]!r}. Return a number for every reply"
+            )
+        self.reward = self.reward or self._metric(str(first))
+        if self._metric(str(first)) != self.reward:
+            raise self._error(
+                attempt, f"gave {first} first, and before that {self.reward}. Keep to one order"
+            )
 
     def _metric(self, name: str) -> str:
         """A name that no built-in metric has, and no other function's."""
@@ -109,7 +133,7 @@ class Function(Scorer):
                 console.say(f"Another metric is called {name}, so that of {self.name} is {free}.")
             self._taken.add(free)
             self._metrics[name] = free
-            self.lower_is_better += [free] * self._is_a_cost
+            self.lower_is_better += [free] * self.is_a_cost
         return self._metrics[name]
 
     def _error(self, attempt: Attempt, what: str) -> ScorerError:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from cogexp.core.errors import CogexpError, ConfigError, ScorerError
 from cogexp.core.files import write_text
@@ -66,6 +67,13 @@ class Judge(Scorer):
         # A file for each grade, so that a run that stops keeps all that it has paid for.
         inputs = {"version": VERSION, "judge": self._model.identity}
         self._grades = self.store.work_folder("grades", inputs)
+
+    def identity(self) -> Any:
+        return [VERSION, self._model.identity, self._rubric]
+
+    def applies(self, attempt: Attempt) -> bool:
+        """Only a rubric can do without the answer."""
+        return super().applies(attempt) if attempt.case.is_answered else bool(self.cfg.rubric)
 
     def mark_all(self, attempts: Sequence[Attempt]) -> list[Mark]:
         prompts = [None if x.trouble else self._prompt(x) for x in attempts]

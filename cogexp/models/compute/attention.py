@@ -60,6 +60,23 @@ class Layout:
         )
         return ends, positions
 
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scaling: float,
+        window: int | None,
+        dropout: float,
+    ) -> Tensor:
+        if not dropout and _suits_kernel(query, value):
+            return _KernelAttention.apply(query, key, value, self.tree, scaling, window)
+        if query.is_cuda:
+            masks = self.masks(window, value.dtype)
+            return masked_attention(query, key, value, masks, scaling, dropout)
+        with torch.autocast(query.device.type, enabled=False):
+            return _BlockAttention.apply(query, key, value, self.blocks(window), scaling, dropout)
+
     def _blocks(self, window: int | None) -> list[Block]:
         ends, positions = self.pack.ends, self.pack.positions
         blocks = []
@@ -113,15 +130,7 @@ def packed_attention(
     if any(options.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("its attention has a soft cap or sinks")
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if not dropout and _suits_kernel(query, value):
-        tree = packed_layout.tree
-        return _KernelAttention.apply(query, key, value, tree, scaling, sliding_window), None
-    if query.is_cuda:
-        masks = packed_layout.masks(sliding_window, value.dtype)
-        return masked_attention(query, key, value, masks, scaling, dropout), None
-    with torch.autocast(query.device.type, enabled=False):
-        blocks = packed_layout.blocks(sliding_window)
-        return _BlockAttention.apply(query, key, value, blocks, scaling, dropout), None
+    return packed_layout.attend(query, key, value, scaling, sliding_window, dropout), None
 
 
 AttentionInterface.register(PACKED, packed_attention)

@@ -137,8 +137,9 @@ class ProgressBar(Callback):
 
     def on_step_end(self, loop: Loop, metrics: Metrics) -> None:
         assert self.bar is not None
+        watched = "reward" if "train/reward" in metrics else "loss"
         self.bar.set_postfix_str(
-            f"loss {metrics['train/loss']:.3f}, "
+            f"{watched} {metrics[f'train/{watched}']:.3f}, "
             f"lr {metrics['train/lr']:.1e}, {metrics['train/tokens_per_s']:.0f} tokens/s",
             refresh=False,
         )

@@ -40,6 +40,11 @@ class HeadOutput:
                 hidden, head.weight, head.bias, tokens, loss, chunks, scale, wanted
             )
 
+    def logits(self) -> Tensor:
+        """With no gradient."""
+        hidden = self.hidden.detach().to(compute_dtype(self.hidden))
+        return _logits(hidden, self.head.weight.detach(), self.head.bias)
+
     def log_probs(self) -> Iterator[Tensor]:
         hidden = self.hidden.detach().to(compute_dtype(self.hidden))
         weight = self.head.weight.detach()
@@ -165,12 +170,13 @@ class PackedObjective(Objective):
     def predict(self, rows: Sequence[Example], with_own_loss: bool = False) -> Output:
         return self.predict_packed(packing.pack(rows))
 
-    def predict_packed(self, pack: packing.Pack) -> HeadOutput:
+    def predict_packed(self, pack: packing.Pack, layout: Any = None) -> HeadOutput:
+        """A `layout` of the caller's own takes the place of the pack's, in every attention."""
         ids, positions, predictors, labels = (
             torch.from_numpy(values).to(self.device)
             for values in (pack.ids, pack.positions, pack.predictors, pack.labels)
         )
-        model, self._layout = without_adapter(self.model), Layout(pack, self.device)
+        model, self._layout = without_adapter(self.model), layout or Layout(pack, self.device)
         self._predicting = torch.from_numpy(np.unique(pack.predictors)).to(self.device)
         hidden = model.base_model(
             input_ids=ids[None],

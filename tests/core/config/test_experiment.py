@@ -31,6 +31,7 @@ def load(*arguments):
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_file_gives_a_valid_config(choice):
     needed = ["objective.teacher=teacher"] if choice == "objective=distill" else []
+    needed += ["objective.reward=exact_match"] * choice.endswith("=grpo")
     assert load(choice, *needed).unread_keys() == []
 
 

@@ -9,24 +9,29 @@ TRAINING = (
     "soil, a contract, coffee, a hurricane, memory, a bicycle, steel, a forest, algebra, a museum, "
     "oxygen, a passport, friendship, a battery, cotton, a whale, gardening, a satellite, salt, "
     "a newspaper, evolution, a harbour",
-    ["What is {}?", "Explain {}.", "Tell me about {}.", "Why does {} matter?"],
+    [
+        "What is {}? Answer in one sentence.",
+        "In a few words, what is {}?",
+        "Sum up {} in one sentence.",
+        "Define {} briefly.",
+    ],
 )
 HELD_OUT = (
     "magnetism, a lighthouse, cheese, an orchestra, taxation, a microscope, tennis, a river, "
     "photography, an antibiotic, glass, a spider, geometry, a parliament, tea, an earthquake, "
     "literacy, a submarine, wool, a comet, farming, a keyboard, rust, a cathedral, patience, "
     "a pyramid, honey, an airport, yoga, a camel, recycling, a clock",
-    ["I keep hearing of {}. Help me out.", "My son asked me about {}. What do I say?"],
+    ["I keep hearing of {}. Give me the gist.", "My son asked me about {}. Keep it short."],
 )
 
 
 def score(reply: str, expected: str, record: dict) -> dict[str, float]:
-    """One finished sentence of 6 to 16 words, which names the topic."""
+    """One finished sentence of 6 to 14 words, which names the topic."""
     question = record["messages"][-2]["content"]
     topics = f"{TRAINING[0]}, {HELD_OUT[0]}".split(", ")
     topic = next(x.split()[-1] for x in topics if re.search(rf"\b{x}\b", question))
     words = len(reply.split())
-    checks = [re.fullmatch(r"[^.!?\n]+\.", reply), 6 <= words <= 16, topic in reply.lower()]
+    checks = [re.fullmatch(r"[^.!?\n]+\.", reply), 6 <= words <= 14, topic in reply.lower()]
     # Partial credit tells apart the replies of a group in which none is right.
     return {"credit": sum(map(bool, checks)) / len(checks), "brief": all(checks)}
 

@@ -38,7 +38,7 @@ def test_prompts_alone_are_learnt_from_and_the_files_are_scored_by_the_reward(la
     assert before["value"] < 0.3 and after["value"] == 1 and before["n"] == after["n"] > 0
     assert result["pick"]["metric"] == "digits"
     assert result["quants"][0]["eval_loss"] is None
-    assert cogexp.predict(run.folder, ["Name another."], max_tokens=4)[0][:4].isdigit()
+    assert cogexp.predict(run.folder, ["Name another."], max_reply_tokens=4)[0][:4].isdigit()
 
     launch(*job, "gguf_eval=none")
     assert launch.made("train") == 1
@@ -51,7 +51,7 @@ def test_a_built_in_metric_leads_the_scores_and_needs_answers(launch):
     job = "+experiment=grpo", "objective.reward=chrf", "gguf_eval.quant=[]"
     run = launch(*job, "model.lora_rank=4")
     assert list(run.result["quants"][0]["scores"]) == ["chrf", "number_accuracy"]
-    assert run.result["pick"]["metric"] == "chrf"
+    assert run.result["task"]["metric"] == "chrf"
     assert "prompts.txt has no answers" in launch(*job, "data.path=prompts.txt", code=1).output
 
 
@@ -76,12 +76,15 @@ def test_each_row_is_scored_by_the_scorers_that_can(launch):
     [
         ("task.endless", "the scorer task.endless gave endless=inf"),
         ("task.silent", "the scorer task.silent gave no reward for"),
-        ("exact_mach", "Did you mean exact_match?"),
     ],
 )
 def test_a_reward_that_is_no_number_stops_the_run(launch, reward, message):
     run = launch(*JOB, f"objective.reward={reward}", "gguf_eval=none", code=1)
     assert message in " ".join(run.output.split())
+
+
+def test_a_misspelt_metric_is_refused(launch):
+    assert "Did you mean exact_match?" in launch(*JOB, "objective.reward=exact_mach", code=2).output
 
 
 def test_a_killed_run_ends_with_the_same_weights(launch):

@@ -40,7 +40,7 @@ from cogexp.training.setup import Plan, prepare_objective, run
 sys.path.append(str(Path(__file__).parent.parent / "docs" / "rewards"))
 import brief
 
-GROUP, REPLY_TOKENS, LR = 8, 32, 2e-5
+GROUP, REPLY_TOKENS, LR = 8, 32, 5e-5
 TRL_MICRO_BATCH = 16  # the fastest that was found; --trl tries others
 
 

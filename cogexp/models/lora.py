@@ -11,7 +11,9 @@ from cogexp.core.config.training import ModelConfig
 from cogexp.core.errors import ModelError, first_line
 from cogexp.models.parts import fp32_logits, logit_error
 
-_FAINT, _ALIKE = 0.1, 0.99
+# SmolLM2's turn tokens have a cosine of 0.9998 with unused ones, and of 0.993 in its chat model.
+_FAINT, _ALIKE = 0.1, 0.999
+_ROWS_AT_ONCE = 4096
 _MERGE_TOLERANCE = 0.01
 _MAMBA = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
@@ -65,9 +67,10 @@ def untrained_tokens(model: Any, tokens: Collection[int]) -> list[int]:
     found = set()
     ids = torch.tensor(sorted(tokens), dtype=torch.long)
     for end in (model.get_input_embeddings(), model.get_output_embeddings()):
-        weight = end.weight.detach()
-        norms = torch.linalg.vector_norm(weight, dim=1).float().cpu()
-        products = (weight[ids] @ weight.mT).float().cpu()
+        # In fp32, a part at a time: bf16 would move a cosine by 0.004.
+        own, parts = end.weight.detach()[ids].float(), end.weight.detach().split(_ROWS_AT_ONCE)
+        norms = torch.cat([part.float().norm(dim=1) for part in parts]).cpu()
+        products = torch.cat([own @ part.float().mT for part in parts], 1).cpu()
         alike = products > _ALIKE * norms[ids, None] * norms
         found |= set(ids[(norms[ids] < _FAINT * norms.median()) | (alike.sum(1) > 1)].tolist())
     return sorted(found)

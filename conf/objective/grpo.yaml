@@ -3,6 +3,6 @@
 objective:
   name: grpo
 optimizer:
-  lr: 2.0e-5
+  lr: 5.0e-5
 trainer:
   global_batch_size: 8 # prompts, each with objective.group_size replies

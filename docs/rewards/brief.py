@@ -13,7 +13,7 @@ TRAINING = (
         "What is {}? Answer in one sentence.",
         "In a few words, what is {}?",
         "Sum up {} in one sentence.",
-        "Define {} briefly.",
+        "I would like to know about {}. Be brief.",
     ],
 )
 HELD_OUT = (
@@ -31,9 +31,12 @@ def score(reply: str, expected: str, record: dict) -> dict[str, float]:
     topics = f"{TRAINING[0]}, {HELD_OUT[0]}".split(", ")
     topic = next(x.split()[-1] for x in topics if re.search(rf"\b{x}\b", question))
     words = len(reply.split())
-    checks = [re.fullmatch(r"[^.!?\n]+\.", reply), 6 <= words <= 14, topic in reply.lower()]
+    is_sentence = bool(re.fullmatch(r"[^.!?\n]+\.", reply))
+    is_on_topic = topic in reply.lower() and reply not in question
     # Partial credit tells apart the replies of a group in which none is right.
-    return {"credit": sum(map(bool, checks)) / len(checks), "brief": all(checks)}
+    length = min(words / 6, max(1 - (words - 14) / 14, 0), 1)
+    credit = (is_sentence + is_on_topic + length) / 3
+    return {"credit": credit, "brief": credit == 1}
 
 
 def prompts(topics: str, wordings: list[str]) -> list[str]:

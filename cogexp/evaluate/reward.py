@@ -73,7 +73,8 @@ class ScorerReward:
         self.sources = [question.case.source for question in self._questions]
         # llama.cpp stops at the end of a text too, whatever ends a turn.
         text_end = tokenizer.get_added_vocab().get("<|endoftext|>")
-        self.ends: set[int] = {tokenizer.eos_token_id, end_of_turn(tokenizer), text_end} - {None}
+        ends = tokenizer.eos_token_id, end_of_turn(tokenizer), text_end
+        self.ends = {token for token in ends if token is not None}
         limits = fingerprint([[len(job.ids), job.max_tokens] for job in self.jobs])
         self.key = [name, self._scorer.identity(), train.records_key, limits]
 

@@ -22,14 +22,10 @@ _LEAST_SPREAD = 1e-4  # TRL's
 
 class Reward(Protocol):
     name: str
-    jobs: Sequence[Job]  # each prompt, with the limit on its replies
-    sources: Sequence[str]
+    jobs: list[Job]  # each prompt, with the limit on its replies
+    sources: list[str]
     ends: set[int]  # the tokens that end a reply
-
-    @property
-    def key(self) -> Any:
-        """For fingerprints."""
-        ...
+    key: list[Any]  # for fingerprints
 
     @property
     def sign(self) -> int:

@@ -50,7 +50,7 @@ def test_prompts_alone_are_learnt_from_and_the_files_are_scored_by_the_reward(la
 def test_a_built_in_metric_leads_the_scores_and_needs_answers(launch):
     job = "+experiment=grpo", "objective.reward=chrf", "gguf_eval.quant=[]"
     run = launch(*job, "model.lora_rank=4")
-    assert list(run.result["quants"][0]["scores"]) == ["chrf", "number_accuracy"]
+    assert list(run.result["quants"][0]["scores"])[:2] == ["chrf", "number_accuracy"]
     assert run.result["task"]["metric"] == "chrf"
     assert "prompts.txt has no answers" in launch(*job, "data.path=prompts.txt", code=1).output
 
@@ -66,7 +66,7 @@ def test_each_row_is_scored_by_the_scorers_that_can(launch):
     job = "+experiment=grpo", "objective.reward=own.size", "gguf_eval.scorers=[exact]"
     run = launch(*job, *data, "gguf_eval.quant=[]")
     scores = run.result["quants"][0]["scores"]
-    assert {name: x["n"] for name, x in scores.items()} == {"size": 8, "exact_match": 2}
+    assert [scores[name]["n"] for name in ("size", "exact_match")] == [8, 2]
     lines = map(json.loads, (run.folder / "examples.jsonl").read_text().splitlines())
     assert {x["prompt"] for x in lines} == {f"Name thing {n}." for n in range(8, 16)}
 

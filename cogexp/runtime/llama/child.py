@@ -122,6 +122,7 @@ class Child:
                 timer.cancel()
         if text := _tail(self._log.fileno()):
             self._log.truncate(0)  # or a later crash would be given these reasons
+            os.lseek(self._log.fileno(), 0, os.SEEK_SET)  # the child writes at this very offset
         if log is not None:
             log.extend(text.splitlines())
         if kind == "result":
@@ -143,7 +144,7 @@ class Child:
         # To a fork of this process, the child seems to have ended. So the fork starts its own.
         if self._process is None or self._process.poll() is not None:
             self.close()
-            self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (`_end` closes it)
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`_end` closes it)
             self._process = _start(self._log)
             self._end = weakref.finalize(self, _end, self._process, self._log)
         return self._process

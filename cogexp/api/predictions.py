@@ -247,7 +247,7 @@ class Prediction:
             [*(cells.get(x, "") for x in self._columns), reply or "", confidence]
             for cells, (reply, confidence) in pairs
         )
-        table = chain([[*self._columns, *names]], rows)
+        table: Iterator[list[Any]] = chain([[*self._columns, *names]], rows)
         if kind == _SHEET:
             write_sheet(out, table)
         elif marked := write_csv(out, table, _SEPARATORS[kind]):

@@ -33,7 +33,7 @@ _STAND_IN = {"role": "assistant", "content": "(the teacher's reply)"}
 class Preview:
     def __init__(self, path: str | None, overrides: Sequence[str]) -> None:
         self.cfg, objective = training_data(path, overrides)
-        self._has_teacher = objective == "distill"
+        self._has_teacher = objective in ("distill", "grpo")
         self._unanswered = 0
 
     def read(self, take: Callable[[Iterator[Item]], T]) -> T:
@@ -45,7 +45,9 @@ class Preview:
                 raise
             refusal = error
         taken = take(self._items(may_lack_answer=True))
-        console.warn(f"Only objective=distill takes rows without answers. Others stop: {refusal}")
+        console.warn(
+            f"Only objective=distill and grpo take rows without answers. Others stop: {refusal}"
+        )
         return taken
 
     def tokens(self, model: str, take: Callable[[Any, "Split"], T]) -> T:

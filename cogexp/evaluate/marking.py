@@ -160,7 +160,7 @@ def constant_answer(answered: Sequence[Answered], task: Task) -> str | None:
 
     Training's commonest may be a teacher's, or rare among these rows. None for plain text.
     """
-    attempts = [item.free for item in _on_topic(answered) if item.free]
+    attempts = [x.free for x in _on_topic(answered) if x.free and x.free.case.is_answered]
     alike = defaultdict(list)
     for attempt in [x for x in attempts if x.case.expected is not None] or attempts:
         calls = [item.call for item in attempt.case.expected or ()]

@@ -124,7 +124,17 @@ def test_predict_keeps_the_columns_and_needs_no_answers(run, tmp_path, capsys):
 def test_predict_goes_on_after_a_kill(run, tmp_path):
     path, out, journal = (tmp_path / x for x in ("new.txt", "out.jsonl", "out.jsonl.partial"))
     path.write_text("".join(row["note"] + "\n" for row in ROWS * 8))
-    command = [sys.executable, "-m", "cogexp", "predict", run.folder, path, "-o", out]
+    command = [
+        sys.executable,
+        "-m",
+        "cogexp",
+        "predict",
+        run.folder,
+        path,
+        "-o",
+        out,
+        "--threads=1",
+    ]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
         while not (journal.exists() and journal.stat().st_size > 100):
             assert first.poll() is None

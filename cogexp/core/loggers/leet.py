@@ -17,7 +17,7 @@ _RUN_FOLDER = re.compile(r"(?:offline-)?run-(\d{8}_\d{6})-(.+)")
 _MOST_SELECTED = 25
 _SECONDS_BETWEEN_LOOKS = 2
 # Otherwise the first page is spent on the sizes of tables, and the step against itself.
-_CURVES = r"^(eval/|distill/|cognitive/|train/(loss|lr|grad_norm|tokens_per_s)$)"
+_CURVES = r"^(eval/|distill/|cognitive/|train/(loss|reward|lr|grad_norm|tokens_per_s)$)"
 
 
 def open_viewer(folder: Path) -> None:

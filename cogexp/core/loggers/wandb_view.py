@@ -70,6 +70,7 @@ def _workspace(entity: str, project: str, view: View, charts: Sequence[Any]) -> 
                 )
                 for key, title in (("train/loss", "Training loss"), ("eval/loss", "Held-out loss"))
             ),
+            panels.LinePlot(title="Reward", x="step", y=["train/reward"]),
             panels.LinePlot(title="Distillation loss", x="step", metric_regex="^distill/"),
         ],
     }

@@ -33,6 +33,8 @@ TOO_LONG, REFUSED = "too_long", "template_refusal"
 _CHATS_AT_ONCE = 512
 _FIRST_CONTEXT = 2048
 _TINY_BYTES = 4_000_000
+# From 64 tokens on, llama.cpp's attention works in tiles, which cover other prompts' tokens too.
+_SPARSE_BATCH = 63
 _MOST_LANES = 4  # more would only wait for the interpreter's lock
 
 
@@ -139,6 +141,7 @@ class Replier:
 
         self._path, self._how, self._longest = path, how, trained_context(path)
         self._tokenizer = FileTokenizer(Vocabulary(path))
+        self._is_tiny = weigh(path).bytes < _TINY_BYTES and llama_backends() == ["cpu"]
         self._model: Model | None = None
         self._streams = count()
 
@@ -172,8 +175,7 @@ class Replier:
     @cached_property
     def _lanes(self) -> list["Replier"]:
         """Copies of a tiny model, with a core each: its products are too small to share out."""
-        is_tiny = weigh(self._path).bytes < _TINY_BYTES and llama_backends() == ["cpu"]
-        cores = min(self._how.threads or default_threads(), _MOST_LANES) if is_tiny else 0
+        cores = min(self._how.threads or default_threads(), _MOST_LANES) if self._is_tiny else 0
         return [Replier(self._path, replace(self._how, threads=1)) for _ in range(cores)]
 
     def _all_of(self, chats: Sequence[Chat]) -> list[Said]:
@@ -195,6 +197,8 @@ class Replier:
         least = min(_FIRST_CONTEXT, self._longest)
         needed = Runtime(self._how.threads, least, gpu_layers=self._how.gpu_layers)
         needed = batched_runtime(needed, jobs) if jobs else needed
+        if self._is_tiny and sum(job.given for job in jobs) < _SPARSE_BATCH * len(jobs):
+            needed = replace(needed, batch=_SPARSE_BATCH)
         if self._model:
             had = self._model.runtime
             if had.context >= needed.context and had.sequences >= needed.sequences:

@@ -29,6 +29,7 @@ from cogexp.core.store import Store
 from cogexp.flows.bench import read_inputs
 from cogexp.making.candidate import Maker
 from cogexp.models.compute.device import Hardware, choose_hardware
+from cogexp.models.compute.heap import keep_freed_memory
 from cogexp.runtime.asking import Replying, reply_to_all
 from cogexp.runtime.llama.jobs import Sampling
 from cogexp.training.checkpoints import Checkpoints
@@ -41,7 +42,7 @@ sys.path.append(str(Path(__file__).parent.parent / "docs" / "rewards"))
 import brief
 
 GROUP, REPLY_TOKENS, LR = 8, 32, 5e-5
-TRL_MICRO_BATCH = 16  # the fastest that was found; --trl tries others
+TRL_MICRO_BATCH = 8  # the fastest that was found; --trl tries others
 
 
 def load(options: argparse.Namespace, folder: Path) -> Inputs:
@@ -84,6 +85,7 @@ def run_trl(inputs: Inputs, hardware: Hardware, settings: dict) -> dict:
     model = inputs.blueprint.build()
     if settings.pop("bf16_weights", False):  # faster, but AdamW loses its small updates
         model = model.to(hardware.dtype)
+    keep_freed_memory()  # cogexp's setting of the allocator saves TRL a quarter of its time too
     micro = settings.setdefault("per_device_train_batch_size", TRL_MICRO_BATCH)
     defaults = trl_defaults(hardware, GROUP * cfg.trainer.global_batch_size // micro, LR) | {
         "num_generations": GROUP,

@@ -1,7 +1,9 @@
 """A reply for each row of a data file, in flat memory, and going on after a kill."""
 
 import json
+from array import array
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
 from pathlib import Path
@@ -23,7 +25,7 @@ from cogexp.data.read.sources import find_sources
 from cogexp.data.records.reading import Item, ReadCounts, Tally, read_items
 from cogexp.launch.data_options import data_config
 from cogexp.runtime.asking import Chat, Replying, Said, asking, report_replies
-from cogexp.runtime.llama.child import run_in_child
+from cogexp.runtime.llama.child import Child
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _LINES, _SHEET = (".jsonl", ".ndjson"), ".xlsx"
@@ -85,9 +87,10 @@ def predict_rows(
         raise ConfigError(f"{out} must be a file that ends in .csv, .tsv, .xlsx or .jsonl.")
     if out and out.resolve() == Path(path).expanduser().resolve():
         raise ConfigError(f"{out} is the file that is read. Write to another.")
-    model = find_model(name)
-    with TemporaryDirectory(prefix="cogexp-") as folder:
-        prediction = Prediction(model.path, options.replying(model), Path(folder, "rows"), out)
+    with TemporaryDirectory(prefix="cogexp-") as folder, closing(Child()) as child:
+        child.start("cogexp.runtime.asking", "cogexp.runtime.llama.generation")
+        model, copy = find_model(name), Path(folder, "rows")
+        prediction = Prediction(model.path, options.replying(model), copy, out, child)
         prediction.read(Rows(model.as_trained(cfg), own_columns=bool(cfg.columns)))
         if out:
             prediction.write(out)
@@ -117,11 +120,14 @@ class Rows:
 class Prediction:
     """Works from a copy of the rows, as their file may be sorted or added to in the meantime."""
 
-    def __init__(self, model: Path, how: Replying, copy: Path, out: Path | None) -> None:
+    def __init__(
+        self, model: Path, how: Replying, copy: Path, out: Path | None, child: Child
+    ) -> None:
+        self._child = child
         self.model, self.how, self._copy, self._out = model, how, copy, out
         self.count, self.mishaps = 0, Mishaps()
         self._columns: dict[str, None] = {}
-        self._asked = self._digest = 0
+        self._asked, self._digest = array("Q"), 0  # the numbers of the rows that ask something
 
     def read(self, rows: Rows) -> None:
         """All of them, so that a bad row stops it before any reply."""
@@ -130,7 +136,7 @@ class Prediction:
             read = console.progress("Reading", None, " rows", iterable=rows.questions(counts))
             for number, chat, item in read:
                 if chat:
-                    self._asked += 1
+                    self._asked.append(number)
                     # Of integers, so the same in every process.
                     self._digest = hash((self._digest, number, item.digest()))
                 else:
@@ -175,15 +181,15 @@ class Prediction:
             take(unasked, None)
 
     def _ask(self, take: Take, done: int = 0) -> None:
-        numbers = (number for number, _ in _questions(self._copy, done))
+        numbers = islice(self._asked, done, None)
 
         def received(batch: list[Said]) -> None:
             self.mishaps.receive(batch, numbers, take)
             bar.update(len(batch))
 
-        with console.progress("Predicting", self._asked, " rows", initial=done) as bar:
+        with console.progress("Predicting", len(self._asked), " rows", initial=done) as bar:
             arguments = self.model, self._copy, self.how, done
-            run_in_child(_reply, *arguments, doing="predicting", on_progress=received)
+            self._child.call(_report_replies, *arguments, doing="predicting", on_progress=received)
 
     def write(self, out: Path) -> None:
         """Replies gather in a journal beside `out`, which appears only when it is whole."""
@@ -272,9 +278,6 @@ def _lines(path: Path, skipped: int = 0) -> Iterator[Any]:
         yield from map(json.loads, islice(file, skipped, None))
 
 
-def _questions(copy: Path, done: int) -> Iterator[tuple[int, Chat]]:
-    return islice(((number, chat) for number, chat, _ in _lines(copy) if chat), done, None)
-
-
-def _reply(model: Path, copy: Path, how: Replying, done: int) -> None:
-    report_replies(model, (chat for _, chat in _questions(copy, done)), how)
+def _report_replies(model: Path, copy: Path, how: Replying, done: int) -> None:
+    """In a child."""
+    report_replies(model, islice((chat for _, chat, _ in _lines(copy) if chat), done, None), how)

@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, count, cycle, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from cogexp.core import console
 from cogexp.runtime.chat.renderer import Renderer, TemplateRefusal, encode
-from cogexp.runtime.llama.child import report, run_in_child
+from cogexp.runtime.llama.child import Child, report, run_in_child
 from cogexp.runtime.llama.files import trained_context, weigh
 from cogexp.runtime.llama.jobs import (
     Job,
@@ -35,7 +35,7 @@ _FIRST_CONTEXT = 2048
 _TINY_BYTES = 4_000_000
 # From 64 tokens on, llama.cpp's attention works in tiles, which cover other prompts' tokens too.
 _SPARSE_BATCH = 63
-_MOST_LANES = 4  # more would only wait for the interpreter's lock
+_MOST_LANES = 4
 
 
 @dataclass(frozen=True)
@@ -161,27 +161,31 @@ class Replier:
         waiting = iter(chats)
         chunks = iter(lambda: list(islice(waiting, _CHATS_AT_ONCE)), [])
         if not self._lanes:
-            yield from chain.from_iterable(map(self._in_order, chunks))
+            yield from chain.from_iterable(map(self.in_order, chunks))
             return
         with ThreadPoolExecutor(len(self._lanes)) as pool:
             running: deque[Future[list[Said]]] = deque()
             for lane, chunk in zip(cycle(self._lanes), chunks):
                 done = running.popleft().result() if len(running) == len(self._lanes) else None
-                running.append(pool.submit(lane._all_of, chunk))
+                running.append(pool.submit(lane, chunk))
                 if done:
                     yield done
             yield from (future.result() for future in running)
 
     @cached_property
-    def _lanes(self) -> list["Replier"]:
-        """Copies of a tiny model, with a core each: its products are too small to share out."""
-        cores = min(self._how.threads or default_threads(), _MOST_LANES) if self._is_tiny else 0
-        return [Replier(self._path, replace(self._how, threads=1)) for _ in range(cores)]
+    def _lanes(self) -> list[Callable[[Sequence[Chat]], list[Said]]]:
+        """Copies of a tiny model, with a core each: its products are too small to share out.
 
-    def _all_of(self, chats: Sequence[Chat]) -> list[Said]:
-        return list(chain.from_iterable(self._in_order(chats)))
+        All but the first are in processes, which start when they first get chats.
+        """
+        if not self._is_tiny:
+            return []
+        cores = min(self._how.threads or default_threads(), _MOST_LANES)
+        lane = partial(_all_replies, self._path, replace(self._how, threads=1))
+        return [lane, *(partial(Child().call, lane, doing="replying") for _ in range(cores - 1))]
 
-    def _in_order(self, chats: Sequence[Chat]) -> Iterator[list[Said]]:
+    def in_order(self, chats: Sequence[Chat]) -> Iterator[list[Said]]:
+        """`replies`, for chats that are asked together."""
         prompts, done, given = list(map(self._prompt, chats)), {}, 0
         for at, reply in self._side_by_side(prompts):
             done[at], first = Said.of(prompts[at], reply), given
@@ -227,6 +231,10 @@ class Replier:
         if jobs:
             ended = run_jobs(self.load(jobs), jobs, how.sampling)
             yield from ((places[index], reply) for index, reply in ended)
+
+
+def _all_replies(path: Path, how: Replying, chats: Sequence[Chat]) -> list[Said]:
+    return list(chain.from_iterable(replier(path, how).in_order(chats)))
 
 
 def reply_to_all(path: Path, chats: Sequence[Chat], how: Replying, title: str | None) -> list[Said]:

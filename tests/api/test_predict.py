@@ -113,14 +113,14 @@ def test_the_command_exits_with_1_for_a_row_that_is_too_long(run, tmp_path, caps
 
 def test_the_input_may_be_sorted_and_added_to_meanwhile(run, tmp_path, monkeypatch):
     path, out = write_lines(tmp_path / "in.jsonl", list(REPLIES)), tmp_path / "out.jsonl"
-    run_in_child = predictions.run_in_child
+    call = predictions.Child.call
 
     def while_the_user_edits(*arguments, **options):
         write_lines(path, ["hello", "go 7"])
-        run_in_child(*arguments, **options)
+        call(*arguments, **options)
         write_lines(path, ["both", "hello", "go 7"])
 
-    monkeypatch.setattr(predictions, "run_in_child", while_the_user_edits)
+    monkeypatch.setattr(predictions.Child, "call", while_the_user_edits)
     cogexp.predict(run, path, out=out)
     rows = map(json.loads, out.read_text().splitlines())
     assert [tuple(row.values())[:2] for row in rows] == list(REPLIES.items())

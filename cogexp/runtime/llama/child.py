@@ -15,8 +15,9 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from importlib import import_module
 from typing import IO, Any, TypeVar
 
 from cogexp.core.errors import CogexpError, LlamaError
@@ -32,7 +33,8 @@ T = TypeVar("T")
 _LOG_BYTES = 1_000_000
 _PARENT = "COGEXP_PARENT"
 _START = (
-    "import sys; sys.path[:] = sys.argv[1:]; from cogexp.runtime.llama.child import serve; serve()"
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from cogexp.runtime.llama.child import serve; serve(sys.argv[1].split())"
 )
 
 _to_parent: IO[bytes] | None = None
@@ -135,17 +137,21 @@ class Child:
             value.log = text
         raise value
 
+    def start(self, *modules: str) -> None:
+        """Ahead of the first call, so that it imports these while the caller does other work."""
+        self._running(modules)
+
     def close(self) -> None:
         if self._process:
             self._end()
             self._process = None
 
-    def _running(self) -> subprocess.Popen[bytes]:
+    def _running(self, modules: Sequence[str] = ()) -> subprocess.Popen[bytes]:
         # To a fork of this process, the child seems to have ended. So the fork starts its own.
         if self._process is None or self._process.poll() is not None:
             self.close()
             self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`_end` closes it)
-            self._process = _start(self._log)
+            self._process = _start(self._log, modules)
             self._end = weakref.finalize(self, _end, self._process, self._log)
         return self._process
 
@@ -167,9 +173,9 @@ def log_so_far() -> str:
     return _tail(2) if _to_parent is not None else ""
 
 
-def _start(log_file: IO[bytes]) -> subprocess.Popen[bytes]:
+def _start(log_file: IO[bytes], modules: Sequence[str]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-c", _START, *map(str, sys.path)],
+        [sys.executable, "-c", _START, " ".join(modules), *map(str, sys.path)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=log_file,
@@ -231,7 +237,7 @@ def _tail(descriptor: int) -> str:
     return os.pread(descriptor, size - start, start).decode(errors="replace")
 
 
-def serve() -> None:
+def serve(modules: Sequence[str]) -> None:
     """The child's main function."""
     import resource
 
@@ -242,6 +248,8 @@ def serve() -> None:
     os.dup2(2, 1)  # stray prints join the log
     parent = int(os.environ[_PARENT])
     threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    for module in modules:
+        import_module(module)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         try:
             function, args, kwargs = pickle.loads(pickle.load(sys.stdin.buffer))

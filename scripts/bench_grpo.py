@@ -1,6 +1,6 @@
 """GRPO beside TRL's `GRPOTrainer`, on the manual's task, with the same prompts in the same steps.
 
-    python scripts/bench_grpo.py --steps 12
+    python scripts/bench_grpo.py --trl '{}' '{"bf16_weights": true}'
     python scripts/bench_grpo.py --engines
 
 Each contender runs in a process of its own. Whole steps are timed: sampling, rewards, gradients and

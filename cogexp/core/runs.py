@@ -20,7 +20,7 @@ from cogexp.core.results import (
     read_metrics,
     read_result,
 )
-from cogexp.core.store import ENTRY_FILE
+from cogexp.core.store import ENTRY_FILE, fingerprint
 
 UNFINISHED = "unfinished"
 TEACHER_ROWS_FILE = "teacher_rows.jsonl"
@@ -74,6 +74,12 @@ def load_runs(folders: Sequence[Path]) -> list[Run]:
     return [load_run(folder) for folder in found.values()]
 
 
+def _told_apart(url: str) -> str:
+    """Without its secrets. Two that differ only in those are still two settings."""
+    shown = hosts_only(url)
+    return url if shown == url else f"{shown}#{fingerprint(url)[:4]}"
+
+
 def load_run(folder: Path) -> Run:
     """A run that cannot be read comes back as a failed one, so that it hides no other."""
     run = Run(folder, RunResult(UNFINISHED, "It is still running, or it was killed."))
@@ -83,7 +89,9 @@ def load_run(folder: Path) -> Run:
             key, _, value = str(override).partition("=")
             run.overrides[key.lstrip("+~")] = value
         for values in (run.config, run.overrides):  # tables show them, and a URL may hold a secret
-            values |= {x: hosts_only(values[x]) for x in _SERVERS if isinstance(values.get(x), str)}
+            values |= {
+                x: _told_apart(values[x]) for x in _SERVERS if isinstance(values.get(x), str)
+            }
         if (folder / RESULT_FILE).exists():
             run.result = read_result(folder)
             run.examples = read_examples(folder)

@@ -3,18 +3,18 @@
 import html
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from cogexp.core.errors import CogexpError, ConfigError, ScorerError
-from cogexp.core.files import write_text
 from cogexp.core.store import Store, content_hash, fingerprint
 from cogexp.data.frames import plain
 from cogexp.evaluate.scorers.base import Attempt, Mark, Scorer
 from cogexp.runtime.asking import Replying, Said, reply_to_all
 from cogexp.runtime.llama.header import read_shards
+from cogexp.runtime.stored_replies import StoredReplies
 
 VERSION = 2
 KEY_VARIABLE = "COGEXP_JUDGE_API_KEY"
@@ -64,9 +64,8 @@ class Judge(Scorer):
             )
         self._rubric = _read_rubric(cfg.rubric) if cfg.rubric else RUBRIC
         self._model = _tried(cfg.judge, cfg.judge_model, cfg.threads, cfg.gpu_layers, self.store)
-        # A file for each grade, so that a run that stops keeps all that it has paid for.
         inputs = {"version": VERSION, "judge": self._model.identity}
-        self._grades = self.store.work_folder("grades", inputs)
+        self._grades = StoredReplies(self.store, "grades", inputs)
 
     def identity(self) -> Any:
         return [VERSION, self._model.identity, self._rubric]
@@ -77,28 +76,29 @@ class Judge(Scorer):
 
     def mark_all(self, attempts: Sequence[Attempt]) -> list[Mark]:
         prompts = [None if x.trouble else self._prompt(x) for x in attempts]
-        paths = {prompt: self._grades / fingerprint(prompt) for prompt in prompts if prompt}
+        distinct = list(dict.fromkeys(filter(None, prompts)))
         try:
-            for _ in range(_TRIES):
-                asked = [prompt for prompt, path in paths.items() if not path.exists()]
-                failures = self._grade(asked, paths)
+            with self._grades.lock():
+                for _ in range(_TRIES):
+                    asked = [prompt for prompt in distinct if not self._grades.get(prompt)]
+                    failures = self._grade(asked)
         except CogexpError as error:
             raise ScorerError(f"The judge stopped: {error} Its grades so far are kept.") from error
-        if failures and len(failures) == len(paths):
+        if failures and len(failures) == len(distinct):
             raise ScorerError(f"The judge graded no reply: {failures[asked[0]]}.")
         return [
             Mark({"judge_score": 0}, reason=failures[prompt], failed=True)
             if prompt in failures
-            else Mark({"judge_score": (int(paths[prompt].read_text()) - 1) / 4 if prompt else 0})
+            else Mark({"judge_score": (self._grades.get(prompt) - 1) / 4 if prompt else 0})
             for prompt in prompts
         ]
 
-    def _grade(self, prompts: list[str], paths: Mapping[str, Path]) -> dict[str, str]:
+    def _grade(self, prompts: list[str]) -> dict[str, str]:
         """Stores each grade as it comes. Returns why the other prompts got none."""
         failures = {}
         for at, said in self._model.ask(prompts, "Judging"):
             if grade := read_grade(said.text):
-                write_text(paths[prompts[at]], str(grade))
+                self._grades.put(prompts[at], grade)
             else:
                 failures[prompts[at]] = _why_no_grade(said)
         return failures

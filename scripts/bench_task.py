@@ -1,17 +1,17 @@
-"""A file's score through a stock llama-server, by scikit-learn or json.loads, and its rivals'.
+"""A file's score through a stock llama-server, by scikit-learn or json.loads.
 
     python scripts/bench_task.py --run RUN                       # the pick, on the run's own rows
     python scripts/bench_task.py --run RUN --test test.csv       # the pick, on the whole file
     python scripts/bench_task.py --gguf A.gguf B.gguf --test test.csv
-    python scripts/bench_task.py --train train.csv --test test.csv --rivals tf-idf minilm
 
-With --train, test rows that ask what a training row does are left out. The rivals take labels.
+With --train, test rows that ask what a training row does are left out.
 Files get plain requests, one row at a time. Speeds count only if nothing else runs meanwhile.
 """
 
 import argparse
+import csv
 import json
-import pickle
+import math
 import socket
 import subprocess
 import time
@@ -21,14 +21,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from sklearn.metrics import accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from cogexp.core.config.data import DataConfig
 from cogexp.core.results import read_examples, read_result
 from cogexp.data.records.reading import read_path
+from cogexp.runtime.llama.files import fallback_reply
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 Rows = list[list[dict[str, str]]]  # chats, each with its answer last
 
 
@@ -39,10 +40,13 @@ def server(path: Path) -> Iterator[Any]:
         port = probe.getsockname()[1]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def ask(messages: list[dict[str, str]]) -> str:
-        body = json.dumps({"messages": messages}).encode()
+    def ask(messages: list[dict[str, str]], sure: bool = False) -> tuple[str, float]:
+        """With `sure`, the reply's confidence too."""
+        body = json.dumps({"messages": messages} | ({"logprobs": True} if sure else {})).encode()
         with direct.open(f"http://127.0.0.1:{port}/v1/chat/completions", body) as reply:
-            return json.load(reply)["choices"][0]["message"]["content"]
+            choice = json.load(reply)["choices"][0]
+        tokens = choice["logprobs"]["content"] if sure else []
+        return choice["message"]["content"], math.exp(sum(x["logprob"] for x in tokens))
 
     command = ["llama-server", "-m", str(path), "--port", str(port), "--log-disable"]
     with subprocess.Popen(command) as process:
@@ -76,17 +80,34 @@ def scores(expected: list[str], replies: list[str]) -> str:
     return f"accuracy {accuracy_score(expected, replies):.2%}, macro F1 {macro:.2%}"
 
 
-def serve(path: Path, rows: Rows) -> None:
+def calibration(rights: Any, confidences: Any) -> str:
+    bins = np.minimum(10 * confidences, 9).astype(int)
+    error = np.abs(np.bincount(bins, rights - confidences)).sum() / len(rights)
+    so_far = rights[np.argsort(-confidences)].cumsum() / np.arange(1, len(rights) + 1)
+    share = (np.flatnonzero(so_far >= 0.98).max(initial=-1) + 1) / len(rights)
+    return f"calibration error {error:.3f}, {share:.1%} answered at 98% right"
+
+
+def serve(path: Path, rows: Rows, off_topic: list[str], sure: bool) -> None:
     with server(path) as ask:
         start = time.perf_counter()
-        replies = [ask(chat[:-1]) for chat in rows]
+        replies, confidences = zip(*(ask(chat[:-1], sure) for chat in rows), strict=True)
         rate = len(rows) / (time.perf_counter() - start)
-    found = scores([chat[-1]["content"] for chat in rows], replies)
+        others = [ask([{"role": "user", "content": text}])[0] for text in off_topic]
+    expected = [chat[-1]["content"] for chat in rows]
     print(
-        f"{path}: {path.stat().st_size / 1e6:.2f} MB, {found} on {len(rows)} rows, "
-        f"{rate:.1f} replies/s",
-        flush=True,
+        f"{path}: {path.stat().st_size / 1e6:.2f} MB, {scores(expected, list(replies))} on "
+        f"{len(rows)} rows, {rate:.1f} replies/s"
     )
+    pairs = zip(expected, replies, strict=True)
+    rights = np.array([(as_json(a) or a) == (as_json(b) or b) for a, b in pairs])
+    fallback = fallback_reply(path)
+    answered = np.array(replies) != fallback
+    if fallback:
+        caught = f"; {others.count(fallback) / len(others):.1%} off topic caught" if others else ""
+        print(f"  {answered.mean():.1%} answered, {rights[answered].mean():.2%} right{caught}")
+    if sure:
+        print(f"  {calibration(rights[answered], np.array(confidences)[answered])}")
 
 
 def pick_of(run: Path) -> Path:
@@ -115,87 +136,30 @@ def scored_rows(run: Path) -> Rows:
     ]
 
 
-def tf_idf(texts: list[str], labels: list[str], asked: list[str]) -> tuple[list[str], int]:
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.pipeline import make_pipeline, make_union
-
-    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
-    letters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
-    features = make_union(words, letters)
-    classifier = LogisticRegression(C=20, max_iter=200)
-    replies = make_pipeline(features, classifier).fit(texts, labels).predict(asked)
-    terms = pickle.dumps(list(features.get_feature_names_out()))
-    return list(replies), len(terms) + 2 * classifier.coef_.size
-
-
-def encoder(texts: list[str], labels: list[str], asked: list[str]) -> tuple[list[str], int]:
-    """Mean pooling under a linear head, with every weight trained for 4 epochs."""
-    import torch
-    from transformers import AutoModel, AutoTokenizer, get_linear_schedule_with_warmup
-
-    from cogexp.models.compute.device import choose_hardware
-
-    torch.manual_seed(0)
-    names, hardware = sorted(set(labels)), choose_hardware("auto", "auto")
-    tokenizer, body = AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER)
-    head = torch.nn.Linear(body.config.hidden_size, len(names))
-    model = torch.nn.ModuleList([body, head]).to(hardware.device)
-
-    def logits(some: list[str]) -> Any:
-        batch = tokenizer(some, padding=True, truncation=True, return_tensors="pt").to(
-            hardware.device
-        )
-        with hardware.autocast():
-            mask = batch["attention_mask"][..., None]
-            return head((body(**batch).last_hidden_state * mask).sum(1) / mask.sum(1)).float().cpu()
-
-    steps = [part.tolist() for _ in range(4) for part in torch.randperm(len(texts)).split(32)]
-    groups = [{"params": body.parameters(), "lr": 1e-4}, {"params": head.parameters(), "lr": 3e-3}]
-    optimizer = torch.optim.AdamW(groups, fused=True)
-    schedule = get_linear_schedule_with_warmup(optimizer, len(steps) // 20, len(steps))
-    model.train()
-    for rows in steps:
-        wanted = torch.tensor([names.index(labels[at]) for at in rows])
-        torch.nn.functional.cross_entropy(logits([texts[at] for at in rows]), wanted).backward()
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    model.eval()
-    with torch.no_grad():
-        found = torch.cat([logits(asked[at : at + 64]) for at in range(0, len(asked), 64)])
-    return [names[at] for at in found.argmax(1)], 2 * sum(x.numel() for x in model.parameters())
-
-
 def read(path: str) -> Rows:
     return [record["messages"] for record in read_path(DataConfig(path))]
 
 
 def main() -> None:
-    rivals = {"tf-idf": tf_idf, "minilm": encoder}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--run", type=Path)
     parser.add_argument("--gguf", type=Path, nargs="*", default=[])
     parser.add_argument("--train")
     parser.add_argument("--test")
     parser.add_argument("--every", type=int, default=1, help="take every Nth test row")
-    parser.add_argument("--rivals", nargs="*", choices=rivals, default=[])
+    parser.add_argument("--confidence", action="store_true", help="ask for logprobs too")
+    parser.add_argument("--off-topic", type=Path, help="a CSV of one column, with a header")
     options = parser.parse_args()
-    if not (options.test or options.run) or (options.rivals and not options.train):
-        parser.error("give --test or --run, and with --rivals, --train")
+    if not (options.test or options.run):
+        parser.error("give --test or --run")
     files = [*([pick_of(options.run)] if options.run else []), *options.gguf]
     train = read(options.train) if options.train else []
     seen = {chat[-2]["content"] for chat in train}
     test = read(options.test) if options.test else scored_rows(options.run)
     test = [chat for chat in test if chat[-2]["content"] not in seen][:: options.every]
+    lines = options.off_topic.read_text().splitlines()[1:] if options.off_topic else []
     for path in files:
-        serve(path, test)
-    for name in options.rivals:
-        (texts, labels), (asked, expected) = (
-            [[chat[at]["content"] for chat in rows] for at in (-2, -1)] for rows in (train, test)
-        )
-        replies, size = rivals[name](texts, labels, asked)
-        print(f"{name}: {size / 1e6:.1f} MB in fp16, {scores(expected, replies)}", flush=True)
+        serve(path, test, [row[0] for row in csv.reader(lines)], options.confidence)
 
 
 if __name__ == "__main__":

@@ -51,8 +51,10 @@ from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.fast.objective import PackedObjective
 from cogexp.training.log_probs import with_reference, with_top_tokens
 from cogexp.training.loop import ShuffledBatches
-from cogexp.training.losses import SFT, Loss, distill, dpo
+from cogexp.training.losses import GRPO, SFT, Loss, distill, dpo
 from cogexp.training.objective import Objective, padded
+from cogexp.training.rollouts import Group
+from cogexp.training.sampling import Prompt, Sampler
 from cogexp.training.setup import Plan, prepare_objective, run
 
 _KEYS = "hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim vocab_size"
@@ -137,6 +139,23 @@ class Checks:
             pairs = [replace(a, rejected=b) for a, b in zip(rows[:3], rows[3:], strict=True)]
             rows, loss = list(with_reference(pairs, name, other, *how)), dpo(0.01)
         return self.twins(self.model(), rows, loss, self.hardware.precision)
+
+    def grpo(self) -> str:
+        """The shared cache against the model's own forward pass, and then the loss's twins."""
+        model, rows = self.model(), self.rows(4)
+        prompts = [
+            Prompt(x.ids, np.arange(1, len(x.ids) + 1) == len(x.ids), max_tokens=40) for x in rows
+        ]
+        lots = np.random.default_rng(0).random((len(rows), 8, 40))
+        fast = prepare_objective(model, TrainerConfig(), self.hardware, rows, 400)
+        groups = Sampler(fast, range(20), 4096).sample(prompts, lots, self.hardware)
+        made = [Group(*x, list(range(8))).examples(1) for x in zip(prompts, groups, strict=True)]
+        with torch.no_grad():
+            exact = next(Objective(model, self.hardware.device).predict(made[0]).log_probs())
+        entropy = sum(rollout.entropy for rollout in groups[0])
+        gap = abs(entropy / float(torch.special.entr(exact.exp()).sum()) - 1)
+        assert gap < 1e-2, f"the entropy is off by {gap:.2%}"
+        return self.twins(model, made[0] + made[1], GRPO, self.hardware.precision)
 
     def plan(self, model: Any, steps: int, folder: Path, save_steps: int = 0) -> Plan:
         batches = ShuffledBatches(self.rows(steps * BATCH), BATCH, seed=None)
@@ -291,6 +310,7 @@ def main() -> int:
             "fast path, many rows": partial(own.fast_path, "llama", hardware.precision, 32),
             "LoRA": own.lora,
             **{x: partial(own.loss, x) for x in ("distill", "dpo")},
+            "grpo": own.grpo,
             "resume": own.resume,
             "tuner": own.tuner,
         }

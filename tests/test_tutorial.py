@@ -87,7 +87,7 @@ def test_the_second_parts_client_gets_what_was_scored_and_sends_on_the_rest(rout
     exact, sent_on = counts["Exact, of all test rows"], counts["Sent on by the client"]
     # Two builds of llama.cpp may break a near tie differently.
     assert 10 < exact == pytest.approx(len(TEST_CALLS) * scores["json_match"].value, abs=2)
-    assert sent_on == pytest.approx(len(TEST_CALLS) - counts["Answered"], abs=1)
+    assert 0 < sent_on == pytest.approx(len(TEST_CALLS) - counts["Answered"], abs=1)
     assert counts["Exact through the client"] == pytest.approx(exact + sent_on, abs=1)
 
 

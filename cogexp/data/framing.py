@@ -6,6 +6,7 @@ and tool calls are a list of objects. So one reader and one writer serve them al
 
 import json
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,14 @@ ITEM = -1  # in a path: any place in a list of plain values
 ABSENT, TEXT = "", "\0"  # options: nothing is written, or a value that is learnt as text
 CALL = "<tool_call>\n", "\n</tool_call>"
 
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"  # a value may begin at any of these
-LETTERS = rf"[^\W\d_{_UNSPACED}]+"
+# Thai, Lao, Burmese, Khmer, kana and Han. A value may begin at any of their signs.
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
+# Vowel signs, as of Hindi, are part of a word, and no \w.
+_MARKS = "".join(x for x in map(chr, range(0x300, 0xE00)) if unicodedata.category(x)[0] == "M")
+LETTERS = rf"[^\W\d_{UNSPACED}]+(?:[{_MARKS}]+[^\W\d_{UNSPACED}]*)*"
 UNIT = re.compile(rf"{LETTERS}|\d+|\S")  # a copy is made of whole ones
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
-_INSIDE_A_UNIT = re.compile(rf"{LETTERS}|\d+")
+_INSIDE_A_UNIT = re.compile(rf"(?:[^\W\d_{UNSPACED}]|[{_MARKS}]){{2}}|\d\d")
 _FITTING, _MOSTLY, _ALWAYS = 0.95, 0.5, 0.98
 _MOST_PATHS, _LONGEST_TEXT, _OFTEN, _NAMED = 512, 40, 3, 6
 
@@ -37,7 +41,7 @@ class NoFrame(DataError):
     """Its message is the reason, as a clause."""
 
 
-class _Number(str):
+class Number(str):
     """As it was written, since 1.50 is copied as 1.50."""
 
 
@@ -195,9 +199,9 @@ class Frame:
         value: Any = text
         if calls:
             functions = [call["function"] for call in calls]
-            value = [{"name": x["name"], "arguments": _parsed(x["arguments"])} for x in functions]
-        elif not self.calls and isinstance(parsed := _parsed(text), dict | list):
-            value = parsed
+            value = [{"name": x["name"], "arguments": parsed(x["arguments"])} for x in functions]
+        elif not self.calls and isinstance(whole := parsed(text), dict | list):
+            value = whole
         return turns[0]["content"], list(_leaves(value, ()))
 
     def _classify(
@@ -419,16 +423,16 @@ def _instructions(records: Sequence[Record]) -> str:
     return told[0][0] + json.dumps(told[0][1] or "", ensure_ascii=False)
 
 
-def _parsed(text: str) -> Any:
+def parsed(text: str) -> Any:
     try:
-        return json.loads(text, parse_int=_Number, parse_float=_Number)
+        return json.loads(text, parse_int=Number, parse_float=Number)
     except (ValueError, RecursionError):
         return None
 
 
 def _leaves(value: Any, path: Path) -> Iterator[Leaf]:
     if isinstance(value, str):
-        yield Leaf(path, value, bool(path) and not isinstance(value, _Number), not value)
+        yield Leaf(path, value, bool(path) and not isinstance(value, Number), not value)
     elif not value or not isinstance(value, dict | list):
         yield Leaf(path, json.dumps(value), False, True)
     elif isinstance(value, dict):
@@ -449,7 +453,7 @@ def _places(request: str, leaf: Leaf) -> list[int]:
     at = -1
     while not leaf.is_constant and (at := request.find(leaf.text, at + 1)) >= 0:
         pairs = (request[max(edge - 1, 0) : edge + 1] for edge in (at, at + len(leaf.text)))
-        if not any(len(pair) == 2 and _INSIDE_A_UNIT.fullmatch(pair) for pair in pairs):
+        if not any(_INSIDE_A_UNIT.fullmatch(pair) for pair in pairs):
             places.append(at)
     return places
 

@@ -148,7 +148,9 @@ def untokenized(parts: Parts, cfg: DataConfig) -> Data:
 
 def requests_in(path: str, cfg: DataConfig, beside: Records, store: Store) -> Records:
     """Rows without their answers. They take the system prompt and tools that `beside` share."""
-    request = replace(whole_request(path, cfg), may_lack_answer=True, text_is_prompt=True)
+    request = replace(
+        whole_request(path, cfg), needs_answer=False, may_lack_answer=True, text_is_prompt=True
+    )
     records = read_records(path, request, store)
     _say_how_read({path: records})
     if records.counts.is_text or beside.counts.is_text:
@@ -339,9 +341,23 @@ def _with_blank_answers(records: Records, store: Store) -> Records:
     return rewritten(records, change, NO_ANSWER, store) if records.unanswered.any() else records
 
 
+def _scorable(records: Records, name: str) -> Records:
+    if (blank := records.unanswered).all():
+        raise DataError(f"{records.name} has no answers to score by. Give it as data.unlabelled.")
+    if blank.any():
+        console.warn(
+            f"{counted(int(blank.sum()), f'{name} row')} left out of the score, for lack of an "
+            f"answer (first: {next(records.where(blank).stream())[1]})."
+        )
+    return records.where(~blank)
+
+
 def _answered(parts: Parts, needs: Needs, store: Store) -> Rows:
     if not needs.answer:
-        return parts.rows
+        return {
+            name: _scorable(x, name) if needs.unanswered and name != TRAINING else x
+            for name, x in parts.rows.items()
+        }
     answered = {}
     for name, records in parts.rows.items():
         lacking = records.unanswered

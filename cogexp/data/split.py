@@ -20,14 +20,18 @@ def choose_held_out(
 ) -> NDArray[np.bool_]:
     """Which records to hold out. It goes by their content, so a few new rows move few others."""
     wanted = max(1, round(len(records) * fraction)) if fraction else 0
+    wordings = _wordings(records) if by_wording else None
     # Rows that ask the same go together. Where all of them do, only equal rows can.
-    for groups in (_wordings(records) if by_wording else records.prompts, records.digests):
+    for groups in (x for x in (wordings, records.prompts, records.digests) if x is not None):
         _, group_of, sizes = np.unique(groups, return_inverse=True, return_counts=True)
         order = np.argsort(_lots(groups[_stretch_starts(records, wanted)], seed), kind="stable")
         order = order[sizes[group_of[order]] <= max(wanted, len(records) // 2)]
         chosen = np.isin(group_of, group_of[order[:wanted]])
         if chosen.any() and not chosen.all():
-            return _covering(chosen, records, group_of, order)
+            if (covered := _covering(chosen, records, group_of, order)).any():
+                return covered
+            if groups is not wordings:  # one wording can be all the rows of a label
+                return chosen
     return np.zeros(len(records), bool)
 
 
@@ -69,8 +73,7 @@ def _covering(
     absent = order[firsts[spare & ~np.isin(labels, answers[chosen])]]
     chosen = min(chosen | np.isin(group_of, group_of[absent]), chosen, key=skew)
     lost = ~np.isin(answers, answers[~chosen])
-    covered = chosen & ~np.isin(group_of, group_of[lost])
-    return covered if covered.any() else chosen
+    return chosen & ~np.isin(group_of, group_of[lost])
 
 
 def _stretch_starts(records: Records, wanted: int) -> NDArray[np.intp]:

@@ -10,13 +10,13 @@ from cogexp.core.metrics import PER_TOKEN
 from cogexp.core.results import ExampleResult, Quality, QuantResult, RunResult
 from cogexp.core.store import Store, fingerprint
 from cogexp.data.examples import Data
-from cogexp.data.prepare import Needs, prepare, training_texts
+from cogexp.data.prepare import Needs, divide, tokenized, training_texts
 from cogexp.data.tokens.masking import UNLIMITED
 from cogexp.evaluate.reward import ScorerReward, needs_answers, rewarding
 from cogexp.flows.examiner import Examiner, check_scoring, check_text_length
 from cogexp.flows.planning import planned
 from cogexp.making.candidate import Candidate, Maker
-from cogexp.making.teacher import Teacher
+from cogexp.making.teacher import Teacher, teacher_of
 from cogexp.models.build import origin_of, plan_model
 from cogexp.runtime.chat.keys import tokenizer_key
 from cogexp.training.inputs import Inputs
@@ -24,10 +24,12 @@ from cogexp.training.inputs import Inputs
 Scored = tuple[QuantResult, list[ExampleResult]]
 
 
-def read_inputs(cfg: Config, store: Store, validation: bool | None = None) -> Inputs:
+def read_inputs(
+    cfg: Config, store: Store, validation: bool | None = None, teacher: Teacher | None = None
+) -> Inputs:
     """`validation` asks for rows to choose by beside the test rows, as a search does."""
     check_scoring(cfg.gguf_eval)
-    teacher = Teacher(cfg, store) if cfg.objective.name == "distill" else None
+    teacher = teacher or teacher_of(cfg, store)
     needs = teacher.needs(None) if teacher else Needs(pairs=cfg.objective.name == "dpo")
     if reward := _reward_of(cfg):
         cfg = replace(cfg, gguf_eval=rewarding(reward, cfg.gguf_eval))
@@ -37,7 +39,9 @@ def read_inputs(cfg: Config, store: Store, validation: bool | None = None) -> In
     blueprint = plan_model(cfg.model, cfg.seed, texts, store)
     needs = teacher.needs(blueprint.tokenizer) if teacher else needs
     needs = replace(needs, validation=cfg.shrink.search if validation is None else validation)
-    data = prepare(cfg.data, blueprint.tokenizer, store, blueprint.longest_input(), needs)
+    parts = divide(cfg.data, store, needs)
+    parts = teacher.with_written_rows(parts) if teacher else parts
+    data = tokenized(parts, cfg.data, blueprint.tokenizer, store, blueprint.longest_input(), needs)
     teaching = teacher.for_log_probs(data.tokenizer, data) if teacher else None
     blueprint = replace(blueprint, tokenizer=data.tokenizer)
     inputs = Inputs(cfg, blueprint, data, store, teaching)
@@ -95,21 +99,13 @@ class Scoring:
             examiner.check_metric(self.cfg.pick.metric, quant.scores)
         return self._of(candidate, quant, lines)
 
-    def score_teacher(self) -> Quality | None:
-        """Its replies alone, since it may have other tokens than the student."""
-        if self.cfg.objective.name != "distill" or not self.examiner.scorers:
-            return None
-        try:
-            file = Teacher(self.cfg, self.store).file()
-        except ExportError as error:
-            console.warn(f"the teacher cannot be scored beside its student. {error}")
-            return None
-        return self.examiner.score_replies(file, "the teacher")
-
     def score_unseen(self, candidate: Candidate, quant: QuantResult) -> list[ExampleResult]:
         """Add the scores on the test and general rows to `quant`."""
         examiner, file = self._examiner_of(candidate.data), candidate.file
         return self._of(candidate, quant, examiner.score_unseen(file, file, file.level, quant))[1]
+
+    def score_rivals(self, quant: QuantResult, split: str) -> None:
+        """What a file that was just scored is held to, where that is no file."""
 
     def replies_per_s(self, candidate: Candidate) -> float | None:
         return self._examiner_of(candidate.data).replies_per_s(candidate.file)
@@ -156,11 +152,22 @@ class Scoring:
 class Bench(Scoring):
     """With a language model to start from."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self.inputs, self.maker = inputs, Maker(inputs)
+    def __init__(self, inputs: Inputs, teacher: Teacher | None = None) -> None:
+        self.inputs, self.maker, self.teacher = inputs, Maker(inputs), teacher
         super().__init__(inputs.cfg, inputs.data, inputs.store, inputs.blueprint.longest_input())
 
     def describe(self, result: RunResult) -> None:
         super().describe(result)
         is_chat = self.data.train.answers is not None
         result.origin = origin_of(self.inputs.blueprint, is_chat)
+
+    def score_teacher(self) -> Quality | None:
+        """Its replies alone, since it may have other tokens. A server is sent no held-out row."""
+        if not self.teacher or self.cfg.objective.asks_a_server or not self.examiner.scorers:
+            return None
+        try:
+            file = self.teacher.file()
+        except ExportError as error:
+            console.warn(f"the teacher cannot be scored beside its student. {error}")
+            return None
+        return self.examiner.score_replies(file, "the teacher")

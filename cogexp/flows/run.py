@@ -11,6 +11,7 @@ from cogexp.flows.run_folder import RunFolder
 from cogexp.flows.search import run_search
 from cogexp.flows.standard import run_standard
 from cogexp.flows.task_search import run_task_search
+from cogexp.making.teacher import teacher_of
 
 
 def run_flow(cfg: Config, store: Store, folder: RunFolder) -> str:
@@ -31,7 +32,8 @@ def _make_and_score(cfg: Config, store: Store, folder: RunFolder) -> None:
     started = time.monotonic()
     if run_task_search(cfg, store, folder, started):
         return
-    bench = Bench(read_inputs(cfg, store))
+    teacher = teacher_of(cfg, store, folder.path)
+    bench = Bench(read_inputs(cfg, store, teacher=teacher), teacher)
     bench.describe(folder.result)
     if cfg.shrink.search:
         is_cut = bench.cfg.trainer.max_steps != cfg.trainer.max_steps

@@ -122,6 +122,7 @@ def _try(trial: Trial, source: Source, bench: Scoring, folder: RunFolder, starte
     candidate = source.make(trial)
     quant, lines = bench.score(candidate, name, unseen=False)
     folder.add(quant, lines)
+    bench.score_rivals(quant, "eval")
     bench.check_scorers()
     quant.replies_per_s = bench.replies_per_s(candidate)
     ranked = ranking(bench, folder, any_size=True)
@@ -177,7 +178,7 @@ def _on_all_rows(twin: File, bench: Bench, folder: RunFolder) -> File:
     console.say(f"\nMaking the pick again, with the {data.held_back:,} rows that were held back.")
     trainer, reading = replace(cfg.trainer, resume_from=None), replace(cfg.data, eval_fraction=0)
     whole = replace(cfg, trainer=trainer, data=reading, shrink=replace(cfg.shrink, minutes=None))
-    inputs = read_inputs(whole, bench.inputs.store, validation=False)
+    inputs = read_inputs(whole, bench.inputs.store, validation=False, teacher=bench.teacher)
     with processes.alone(), TemporaryDirectory(dir=folder.path, prefix=".") as scratch:
         model, _ = train(inputs, Path(scratch), Logger(), lambda: None)
     has_test_rows = bool(inputs.data.eval.records or inputs.data.test)

@@ -134,7 +134,7 @@ def _assist(cfg: Config, folder: Path) -> None:
     from cogexp.training.stage import assist
 
     with _store(cfg) as store:
-        assist(read_inputs(cfg, store), folder)
+        assist(lambda: read_inputs(cfg, store), cfg, folder)
 
 
 def _store(cfg: Config) -> Store:

@@ -12,7 +12,7 @@ from cogexp.core import console
 from cogexp.core.config.experiment import Config
 from cogexp.core.config.training import ModelConfig
 from cogexp.core.console import counted
-from cogexp.core.errors import ConfigError, DataError, ExportError, ModelError
+from cogexp.core.errors import ConfigError, DataError, ModelError
 from cogexp.core.results import RESULT_FILE, read_result
 from cogexp.core.store import Store, content_hash, fingerprint, in_parts
 from cogexp.data.examples import TRAINING, Data, Record
@@ -203,8 +203,6 @@ class Teacher:
         return entry.path, entry.key
 
     def file(self) -> GgufFile:
-        if self.cfg.objective.asks_a_server:
-            raise ExportError("A server is sent no held-out rows.")
         if not (self.model and (source := self.model.source)):
             return GgufFile(self._path, content_hash(self._path), weigh(self._path).level)
         cfg, tokenizer = self.cfg.gguf_eval, self.model.tokenizer

@@ -15,6 +15,7 @@ from cogexp.select.verdicts import NO_SKILL, TOO_BIG, WORSE, Confirmation, Ranki
 
 _TRAIN_AGAIN = "Try more trainer.epochs, or another optimizer.lr."
 _MORE_ROWS = "Check the rows with `cogexp preview`, add more, or try more trainer.epochs."
+_MORE_EFFORT = "Check the rows with `cogexp preview`, add more, or raise shrink.effort."
 _LEARN_MORE = "give the teacher more rows to answer, or train a larger student for longer."
 _WEAK = 0.7  # a full model that gets less right has a problem of its own
 
@@ -98,7 +99,7 @@ def why_none(ranking: Ranking) -> str:
         )
         return (
             f"No {files} does the task: the best, {best_file.name}, has a {metric.title} of "
-            f"{score}.{always} {_MORE_ROWS}"
+            f"{score}.{always} {_MORE_EFFORT if best_file.run.result.rivals else _MORE_ROWS}"
         )
     if ranking.untrained is None:
         return f"Training did not lower the held-out loss. {_TRAIN_AGAIN}"
@@ -208,7 +209,8 @@ def rival_scores(ranking: Ranking) -> dict[str, float]:
 def _on_shrinking(ranking: Ranking, pick: Row) -> Iterator[str]:
     result, metric = pick.run.result, ranking.metric
     if result.out_of_time:
-        yield "shrink.minutes cut the search short. With more time, a smaller file may hold."
+        gain = "the file may be better" if result.rivals else "a smaller file may hold"
+        yield f"shrink.minutes cut the search short. With more time, {gain}."
     if rival_scores(ranking):
         yield from _on_rivals(ranking, pick)
         return

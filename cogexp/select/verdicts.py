@@ -10,7 +10,7 @@ import numpy as np
 
 from cogexp.core.config.rules import check_choice
 from cogexp.core.config.shipping import PickConfig
-from cogexp.core.metrics import PER_TOKEN, describe
+from cogexp.core.metrics import ANSWERED, PER_TOKEN, describe
 from cogexp.core.results import TEACHER, UNTRAINED, Pick, QuantResult
 from cogexp.core.runs import Run
 from cogexp.select.contest import LOSS, AgainstFull, Contest, Criterion, Entrant
@@ -20,6 +20,7 @@ PICK, SAFEST, WITHIN, OPEN = "pick", "pick, undecided", "within tolerance", "und
 WORSE, TOO_BIG, UNSCORED = "worse", "over budget", "not ranked"
 NO_GAIN, NO_SKILL = "no better than untrained", "no better than a constant"
 CONTRADICTED = "contradicted"
+_TO_REFUTE = 10  # test rows. On fewer, one miss can tie with a constant
 _NEXT_TO_NOTHING = 0.08  # of a share: the widest tolerance, within which a ruined file would lie
 
 
@@ -98,7 +99,12 @@ class Ranking:
         baseline = (result.task.test_baseline if on_test else result.task.baseline).get(metric.key)
         if not (metric.is_share and metric.sign < 0):
             return baseline.value if baseline else None
-        bar = max(baseline.value if baseline else 0, _NEXT_TO_NOTHING)
+        # A fallback counts as wrong, so the constant holds back as many rows.
+        answered = ((on_test and row.scores.test) or row.scores).scores.get(ANSWERED)
+        bar = max(
+            (baseline.value if baseline else 0) * (answered.value if answered else 1),
+            _NEXT_TO_NOTHING,
+        )
         return bar if bar < 1 else _NEXT_TO_NOTHING  # any constant is valid JSON, say
 
     def is_near(self, row: Row) -> bool:
@@ -249,8 +255,14 @@ def _decide(ranking: Ranking) -> None:
             )
             pick, ranking.decided, ranking.test = safest, False, _confirm(ranking, safest)
     bar = ranking.constant(pick, on_test=True)
-    if ranking.test and bar is not None and not metric.beats(ranking.test.score, bar):
-        pick.verdict, ranking.failed_test, ranking.test = NO_SKILL, (pick, ranking.test), None
+    test = ranking.test
+    if (
+        test
+        and test.examples >= _TO_REFUTE
+        and bar is not None
+        and not metric.beats(test.score, bar)
+    ):
+        pick.verdict, ranking.failed_test, ranking.test = NO_SKILL, (pick, test), None
         return
     ranking.pick, pick.verdict = pick, PICK if ranking.decided else SAFEST
     ranking.untrained = _start_of(pick, metric)

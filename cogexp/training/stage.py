@@ -95,12 +95,12 @@ def train(
     return SavedModel(entry.path / "model", entry.key, witness), result
 
 
-def assist(given: Inputs, run: Path) -> None:
+def assist(read: Callable[[], Inputs], cfg: Config, run: Path) -> None:
     """What the other processes do under torchrun: train, if the first one has to."""
-    hardware = _hardware(given.cfg)
+    hardware = _hardware(cfg)
     work: Path | None = processes.from_first(None)
-    if work is not None and given.cfg.trainer.max_steps != 0:
-        _train(TrainingJob(given, hardware, work, run, Logger()), None)
+    if work is not None and cfg.trainer.max_steps != 0:
+        _train(TrainingJob(read(), hardware, work, run, Logger()), None)
 
 
 def _hardware(cfg: Config) -> Hardware:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from cogexp.data.framing import Frame, NoFrame
+from cogexp.data.framing import UNIT, Frame, NoFrame
 from tests.making.task_model.tasks import ORDERS, calling, chat
 
 NAMES = "Ann Lee", "Bo", "Cy O'Neil", "Dé", "Eve", 'Flo "F" Gray', "Gus", "Hal", "Ida", "Jo"
@@ -122,3 +122,10 @@ def test_a_value_that_is_neither_is_learnt_as_text():
 def test_what_has_no_frame_says_why(records, reason):
     with pytest.raises(NoFrame, match=reason):
         Frame(records)
+
+
+def test_a_word_with_vowel_signs_is_whole():
+    assert UNIT.findall("मुझे कल दिल्ली") == ["मुझे", "कल", "दिल्ली"]
+    records = [chat(f"दिल्ली में दिल {at}", {"what": "दिल", "n": at}) for at in range(20)]
+    records += [chat(f"कल {'क' * at} 1", {"what": "क" * at, "n": 1}) for at in range(2, 22)]
+    assert Frame(records).read(records[3]).parts[:2] == ("दिल्ली में ", "दिल")

@@ -10,7 +10,7 @@ import pytest
 from cogexp.core.config.data import DataConfig
 from cogexp.core.errors import DataError
 from cogexp.data.frames import spellings_of
-from cogexp.data.prepare import Needs, prepare, prepare_file, training_texts
+from cogexp.data.prepare import Needs, divide, prepare, prepare_file, training_texts
 from cogexp.data.records.stage import rewritten
 from cogexp.evaluate.task import task_of
 from cogexp.models.tokenizer import load_tokenizer
@@ -398,3 +398,12 @@ def test_a_split_column_gives_the_three_parts(save, run):
     rows = [{"question": f"q{n}", "answer": f"a{n}", "split": x} for n, x in enumerate(parts)]
     data = run(save("a.jsonl", rows))
     assert [len(part.records) for part in (data.train, data.eval, data.test)] == [6, 2, 3]
+
+
+def test_no_label_is_held_out_whole_where_its_rows_share_a_wording(save, store):
+    rows = [
+        {"text": f"{word} {at}", "label": word} for word in ("red", "big", "old") for at in range(4)
+    ]
+    path = save("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    parts = divide(DataConfig(str(path)), store, Needs(validation=True)).rows
+    assert len(set(parts["training"].answers)) == 3 and len(parts["held-out"])

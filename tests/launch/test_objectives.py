@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -9,12 +10,15 @@ import pytest
 import cogexp
 from cogexp.core.config.data import DataConfig
 from cogexp.core.config.experiment import Config
+from cogexp.core.config.shipping import ShrinkConfig
 from cogexp.core.config.training import ModelConfig, ObjectiveConfig
 from cogexp.core.results import read_examples
 from cogexp.core.store import Store
 from cogexp.data.examples import TRAINING
+from cogexp.data.framing import request_of
 from cogexp.data.prepare import divide
-from cogexp.making.teacher import Teacher
+from cogexp.flows.bench import read_inputs
+from cogexp.making.teacher import Teacher, teacher_of
 from cogexp.runtime.asking import Replying
 from tests.launch.conftest import Launcher
 from tests.launch.test_tasks import LABELS, ROWS
@@ -73,8 +77,8 @@ def write_apart(root):
     """Gives the keys for a tenth of the rows with answers, and the others without."""
     pd.DataFrame(ROWS[::10]).to_csv(root / "tenth.csv", index=False)
     rest = [row["note"] for at, row in enumerate(ROWS) if at % 10]
-    (root / "rest.txt").write_text("\n".join(rest))
-    return "data.path=tenth.csv", "data.unlabelled=rest.txt", "objective=distill"
+    pd.DataFrame({"ticket": rest, "Remarks": "checked"}).to_csv(root / "rest.csv", index=False)
+    return "data.path=tenth.csv", "data.unlabelled=rest.csv", "objective=distill"
 
 
 def test_the_rows_of_data_unlabelled_are_answered_and_none_is_held_out(launcher, teacher):
@@ -103,10 +107,40 @@ def test_a_sweep_asks_a_server_once_and_shows_no_secret_of_its_url(launcher):
         sweep = launcher("-m", *job, f"objective.teacher={','.join(urls)}")
     assert len(server.asked) == len(set(server.asked)) == 108 + 3
     assert "is sent 0 requests to answer 108 rows" in sweep.output
+    assert len(list(sweep.folder.glob("*/teacher_rows.jsonl"))) == 2
     files = [x for y in (sweep.folder, launcher.store) for x in y.rglob("*")]
     files = [x for x in files if x.is_file() and ".hydra" not in x.parts]
     leaks = [x for x in (*files, sweep.log) if re.search(b"hunter2|sesame", x.read_bytes())]
     assert leaks == [sweep.folder / "multirun.yaml"]  # Hydra's, as .hydra/ is
+
+
+def test_a_search_that_prunes_learns_written_rows_and_sends_no_scored_row(tiny_llama, tmp_path):
+    def reply(request):
+        if "JSON list" not in request:
+            return request.split()[1]
+        return json.dumps([*(row["note"] for row in ROWS), "the move is new", "the farm is new"])
+
+    rows = [row | {"y": row["y"] if at % 2 else ""} for at, row in enumerate(ROWS)]
+    pd.DataFrame(rows).to_csv(path := tmp_path / "half.csv", index=False)
+    with standing_in(reply) as server:
+        cfg = Config(
+            model=ModelConfig(name=str(tiny_llama)),
+            data=DataConfig(path=str(path)),
+            objective=ObjectiveConfig(teacher=server.url, write_rows=2),
+            shrink=ShrinkConfig(search=True),
+        )
+        teacher = teacher_of(cfg, store := Store(tmp_path / "store"), tmp_path)
+        data, sent = read_inputs(cfg, store, teacher=teacher).data, json.dumps(server.bodies)
+        # As the search does for its pick, once the held-back rows have done their job.
+        whole = replace(cfg, data=replace(cfg.data, eval_fraction=0))
+        again = read_inputs(whole, store, False, teacher).data
+    scored = list(map(request_of, [*data.eval.records, *data.test.records]))
+    assert set(scored) < {row["note"] for row in rows if row["y"]}
+    assert not any(re.search(rf"{text}\b", sent) for text in scored)
+    assert json.dumps(server.bodies) == sent
+    assert len(data.train.records) + len(scored) == len(again.train.records) == 120 + 2
+    saved = pd.read_json(tmp_path / "teacher_rows.jsonl", lines=True)
+    assert (len(saved), saved.written.sum()) == (60 + 2, 2)
 
 
 def test_a_reply_past_the_first_limit_is_kept(launcher, teacher, tmp_path, monkeypatch):

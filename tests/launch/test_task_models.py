@@ -1,8 +1,10 @@
 """From rows whose answers have a frame to a tiny file, and on to what servers reply."""
 
 import json
+import math
 import subprocess
 import sys
+from itertools import product
 
 import pandas as pd
 import pytest
@@ -11,6 +13,7 @@ import cogexp
 from cogexp.core.results import read_examples, read_result
 from tests.launch.conftest import Launcher, write_faq
 from tests.making.export.servers import free_port, serving, serving_ollama
+from tests.making.stand_in import standing_in
 from tests.making.task_model.tasks import (
     ACTS,
     LABELLED,
@@ -165,3 +168,85 @@ def test_auto_goes_on_to_pruning_where_a_text_is_not_learnt(search):
     run = search("data.path=sums.jsonl", "shrink.effort=0.002", code=1)
     assert "No task model learnt to write sum" in run.result["warnings"][0]
     assert (run.result["rivals"], run.result["quants"][0]["level"]) == ([], "F16")
+
+
+def test_a_server_that_is_worse_than_the_encoder_teaches_nothing(search):
+    (search.launcher.root / "asked.txt").write_text("where is my parcel\ncancel all of it\n")
+    with standing_in(lambda _: "refund") as server:
+        keys = "data.unlabelled=asked.txt", f"objective.teacher={server.url}"
+        run = search(*LABELS, "pick.accuracy_tolerance=0.2", *keys)
+    assert "of your own rows right, and the encoder" in run.result["warnings"][0]
+    assert "cancel all of it" not in server.asked
+    assert not (run.folder / "teacher_rows.jsonl").exists()
+
+
+FALLBACK = '{"label": "unsure", "ask": "a person, please"}'
+NONSENSE = [" ".join(words) for words in product(("zq xv", "kj wb", "qq"), "fghjkmpq", "uvwxyz")]
+
+
+@pytest.fixture(scope="module")
+def few(search):
+    """Every fourth row has its answer, and one of those is wrong."""
+    rows = [row | {"label": "" if at % 4 else row["label"]} for at, row in enumerate(LABELLED)]
+    rows[0]["label"], root = "refund", search.launcher.root
+    pd.DataFrame(rows[:-40]).to_csv(root / "few.csv", index=False)
+    pd.DataFrame(rows[-40:]).text.to_csv(root / "more.csv", index=False)
+    (root / "off.txt").write_text("\n".join(NONSENSE[:40]))
+    keys = "data.path=few.csv", "data.unlabelled=more.csv", "data.eval_path=test.csv"
+    unsure = f"fallback.reply='{FALLBACK}'", "fallback.rate=0.1", "data.off_topic=off.txt"
+    return search(*keys, *unsure, "shrink.effort=0.1", "pick.accuracy_tolerance=0.3")
+
+
+def test_unlabelled_rows_are_learnt_and_the_wrong_label_is_doubted(few):
+    result = read_result(few.folder)
+    assert "Guessing the answers of 226 unlabelled rows" in few.output
+    assert result.pick.scores["answered_accuracy"].value > 0.9
+    assert (result.doubted[0].prompt, result.doubted[0].expected) == ("find my parcel", "refund")
+    assert (result.doubted[0].source, result.doubted[0].reply) == (
+        "few.csv, row 2",
+        next(iter(ACTS)),
+    )
+    unanswered = {row["text"] for at, row in enumerate(LABELLED) if at % 4 or at >= 248}
+    assert result.to_label and {x.prompt for x in result.to_label} <= unanswered
+
+
+def test_a_plain_request_gets_the_fallback_and_the_confidence_that_were_scored(
+    few, llama_tool, tmp_path
+):
+    lines = [x for x in read_examples(few.folder) if x.level == "Q4_0" and x.split != "eval"]
+    with served(few, llama_tool, tmp_path) as post:
+
+        def ask(text):
+            body = {"messages": [user(text)], "logprobs": True, "temperature": 2}
+            choice = post("/v1/chat/completions", body)["choices"][0]
+            chance = math.exp(sum(x["logprob"] for x in choice["logprobs"]["content"]))
+            return choice["message"]["content"], chance
+
+        replies, chances = zip(*(ask(x.prompt) for x in lines), strict=True)
+        assert {ask(text)[0] for text in NONSENSE[-10:]} == {FALLBACK}
+    assert list(replies) == [x.reply for x in lines]
+    assert chances == pytest.approx([x.confidence for x in lines], abs=0.05)
+    scores = read_result(few.folder).pick.scores
+    assert (scores["off_topic_caught"].value, scores["off_topic_caught"].n) == (1, 20)
+    teacher = read_result(few.folder).teacher.scores
+    assert teacher["answered"].value == scores["answered"].value > 0.6
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["data.path=labels.csv", "fallback.reply=refund"], "one of the task's own answers"),
+        (["data.path=faq.jsonl", "fallback.reply=unsure"], "Only a task model has a fallback"),
+        (["data.path=labels.csv", "data.eval_path=blank.csv"], "has no answers to score by"),
+        (["data.path=tags.csv"], "Write [] where there are none"),
+    ],
+)
+def test_what_cannot_be_had_or_is_unclear_is_refused(search, keys, message):
+    root, texts = search.launcher.root, [row["text"] for row in LABELLED[:120]]
+    pd.DataFrame({"text": ["one more", "and another"], "label": ""}).to_csv(
+        root / "blank.csv", index=False
+    )
+    tags = ["red;big", "", "big", "", "red;old", ""] * 20
+    pd.DataFrame({"text": texts, "labels": tags}).to_csv(root / "tags.csv", index=False)
+    code = 2 if "own answers" in message else 1
+    assert message in " ".join(search(*keys, code=code).output.split())

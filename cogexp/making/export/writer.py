@@ -20,6 +20,8 @@ from cogexp.core.errors import ExportError, ModelError, NeedsConverter, Unsuppor
 from cogexp.core.files import read_json
 from cogexp.making.export.vocabulary import Vocabulary
 from cogexp.models.families import Family, family_of
+from cogexp.runtime.chat.amend import REQUEST_ALONE
+from cogexp.runtime.llama.header import FALLBACK_KEY
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 SAMPLING = "general.sampling."
@@ -124,6 +126,11 @@ def write_gguf(model: Path, config: Any, vocabulary: Vocabulary, level: str, tar
     vocabulary.add_to(writer)
     for key, value in sampling(vocabulary.chat_template).items():
         writer.add_float32(key, value)
+    if REQUEST_ALONE in (vocabulary.chat_template or ""):
+        # A client that was written for a hosted model sends its temperature, and cannot send this.
+        writer.add_sampling_top_k(1)
+    if fallback := getattr(config, "fallback_reply", None):
+        writer.add_string(FALLBACK_KEY, fallback)
     write_tensors(writer, list(_plan(Checkpoint(model), config, family)), level, target)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from cogexp.data.examples import Record
 from cogexp.data.frames import plain, spellings_in
-from cogexp.data.framing import NUMBER, Frame, Row, request_of
+from cogexp.data.framing import NUMBER, Frame, Number, Row, parsed, request_of
 from cogexp.evaluate.tool_calls.calls import find_calls
 from cogexp.runtime.asking import asking
 
@@ -16,10 +16,6 @@ Keys = tuple[str, ...]  # a path, without its places in lists
 
 _FENCED = re.compile(r"```(?:[\w-]*\n)?(.*?)```", re.DOTALL)
 _AROUND_A_LABEL = " \n\"'`*“”„«»「」.。"
-
-
-class _Number(str):
-    """As it was written, since 1.50 is copied as 1.50."""
 
 
 def with_answer(record: Record, reply: str, tools: Collection[str] = ()) -> Record:
@@ -97,7 +93,7 @@ class Fitter:
     def _row(self, record: Record, reply: str) -> Row | None:
         answered, request = with_answer(record, plain(reply), self._tools), request_of(record)
         for call in calls_of(answered):
-            call["arguments"] = self._spelt(_parsed(call["arguments"]), ("arguments",), request)
+            call["arguments"] = self._spelt(parsed(call["arguments"]), ("arguments",), request)
         if text := answered["messages"][-1]["content"]:
             answered["messages"][-1]["content"] = self._whole(text, request)
         row = self.frame.read(answered)
@@ -105,7 +101,7 @@ class Fitter:
 
     def _whole(self, text: str, request: str) -> str:
         text = found[1].strip() if (found := _FENCED.search(text)) else text
-        if isinstance(value := _parsed(text), dict | list):
+        if isinstance(value := parsed(text), dict | list):
             return self._spelt(value, (), request)
         label = self._choice(text, ()) or self._choice(text.strip(_AROUND_A_LABEL), ())
         return label or (_as_in(request, text) if () in self._copied else text)
@@ -124,7 +120,7 @@ class Fitter:
         if is_copy:
             is_number = NUMBER.fullmatch(text) and not self._copied[keys]
             return text if is_number else json.dumps(_as_in(request, text))
-        return text if isinstance(value, _Number) else json.dumps(value)
+        return text if isinstance(value, Number) else json.dumps(value)
 
     def _choice(self, text: str, keys: Keys) -> str | None:
         if keys not in self._spellings:
@@ -150,13 +146,6 @@ class Fitter:
 
 def _keys(path: Sequence[Any]) -> Keys:
     return tuple(step for step in path if isinstance(step, str))
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text, parse_int=_Number, parse_float=_Number)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _as_in(request: str, text: str) -> str:

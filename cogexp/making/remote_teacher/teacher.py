@@ -68,7 +68,7 @@ class RemoteTeacher:
     ) -> None:
         """`own` are the training rows that the user answered. `bar` is the encoder's."""
         self._cfg, self._store, self._own, self._bar = cfg, store, own, bar
-        self._fitter, self._examples = frame and Fitter(frame, own), Examples(own)
+        self._fitter, self._examples = Fitter(frame, own) if frame else None, Examples(own)
         self._questions, self._was_asked = set(map(question_of, own)), False
         self._written: set[str] = set()
 
@@ -86,7 +86,7 @@ class RemoteTeacher:
         """New requests with their answers. None asks what another row does."""
         if not self._cfg.write_rows or not self._is_good_enough:
             return []
-        seeds, frame = self._own or unanswered, self._fitter and self._fitter.frame
+        seeds, frame = self._own or unanswered, self._fitter.frame if self._fitter else None
         topics = prompts.topics_of(seeds, frame, self._cfg.write_rows)
         sets = [
             (topic, number)

@@ -20,8 +20,10 @@ def _features(known: Sequence[str], asked: Sequence[str], letters: bool) -> tupl
     return union.fit_transform(known), union.transform(asked)
 
 
-def tf_idf_answers(frame: Frame, rows: Sequence[Row], requests: Sequence[str]) -> list[str]:
-    """By a linear classifier for each field. It can choose, and cannot copy."""
+def tf_idf_answers(
+    frame: Frame, rows: Sequence[Row], requests: Sequence[str]
+) -> list[tuple[str, float]]:
+    """By a linear classifier for each field, with the narrowest margin. It cannot copy."""
     from sklearn.svm import LinearSVC
 
     known, asked = _features([row.request for row in rows], requests, letters=True)
@@ -29,19 +31,23 @@ def tf_idf_answers(frame: Frame, rows: Sequence[Row], requests: Sequence[str]) -
     for own, row in zip(wanted, rows, strict=True):
         due = frame.wanted(row)
         own[[frame.options[x][0] for x in due]] = due
-    chosen = []
+    chosen, margins = [], np.full(len(requests), 1e9)
     for field, options in enumerate(wanted.T):
         given = np.flatnonzero(options >= 0)
         if len(set(options[given])) > 1:
             classifier = LinearSVC(C=0.5, tol=0.01, dual=True, random_state=0)
             chosen.append(classifier.fit(known[given], options[given]).predict(asked).tolist())
+            scores = classifier.decision_function(asked)
+            lead = abs(scores) * 2 if scores.ndim == 1 else np.diff(np.sort(scores)[:, -2:])[:, 0]
+            margins = np.minimum(margins, lead)
         else:
             first = next(at for at, option in enumerate(frame.options) if option[0] == field)
             chosen.append([int(options[given[0]]) if len(given) else first] * len(requests))
     answers = (
         tuple(x for x in own if frame.options[x][1] != ABSENT) for own in zip(*chosen, strict=True)
     )
-    return [frame.write(Row(("",), chosen=own)) for own in answers]
+    texts = (frame.write(Row(("",), chosen=own)) for own in answers)
+    return list(zip(texts, margins.tolist(), strict=True))
 
 
 def least_alike(known: Sequence[str], requests: Sequence[str]) -> set[int]:

@@ -1,8 +1,11 @@
 """The sentence encoder: its body, which becomes the teacher, and what it knows of words."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from copy import deepcopy
-from functools import cached_property
+from functools import lru_cache
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +15,41 @@ from torch.nn.functional import embedding_bag, normalize
 from transformers import AutoModel
 
 from cogexp.core.errors import ModelError, first_line
-from cogexp.models.compute.matmul import project
+from cogexp.data.framing import LETTERS, UNSPACED
 from cogexp.models.source import locate
 from cogexp.models.tokenizer import load_tokenizer
 
 DEFAULT = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_LARGER = "sentence-transformers/all-mpnet-base-v2"
 _WINDOW = 256  # tokens. A longer request is read in several
-_COMMON_WORDS = 20_000
+_COMMON_WORDS, _SAMPLED, _ENGLISH = 20_000, 1000, 0.72
+RUN = re.compile(rf"[{UNSPACED}]+")
+_WORD = re.compile(rf"{LETTERS}|{RUN.pattern}")
+
+
+def encoder_for(name: str, texts: Sequence[str]) -> "Encoder":
+    if name != "auto":
+        return Encoder(name)
+    english = Encoder(DEFAULT, _LARGER)
+    return english if name_for(texts, english) == DEFAULT else Encoder(MULTILINGUAL)
+
+
+def name_for(texts: Sequence[str], english: "Encoder") -> str:
+    """The English encoder's, where that has most of the words of the `texts` as one token."""
+    words = [x for text in texts[:: len(texts) // _SAMPLED + 1] for x in _WORD.findall(text)]
+    whole = (
+        x.isascii() and len(own) == 1 for x, own in zip(words, english.split(words), strict=True)
+    )
+    # Short words are whole in any language, and so say little.
+    known = sum(len(x) for x, is_whole in zip(words, whole, strict=True) if is_whole)
+    return DEFAULT if known >= _ENGLISH * sum(map(len, words)) else MULTILINGUAL
 
 
 class Encoder:
-    def __init__(self, name: str) -> None:
-        self.name = DEFAULT if name == "auto" else name
+    def __init__(self, name: str, second: str | None = None) -> None:
+        """`second` names another, whose opinion on unlabelled rows is worth its cost."""
+        self.name, self.second = name, second
         source = locate(self.name)
         self.key, self._folder = source.key, source.folder
         self.tokenizer = load_tokenizer(source.folder)
@@ -37,6 +63,8 @@ class Encoder:
             core.no_truncation()
         longest = getattr(body.config, "max_position_embeddings", _WINDOW + 2) - 2
         self._windowed.enable_truncation(min(_WINDOW, longest))
+        self.segments = lru_cache(100_000)(self._segments)
+        self.common_words = lru_cache(4)(self._common_words)
 
     @property
     def public_name(self) -> str | None:
@@ -72,25 +100,26 @@ class Encoder:
         flat = torch.tensor([x for own in ids for x in own], dtype=torch.long)
         return normalize(embedding_bag(flat, self._table, starts, mode="mean"), dim=1)
 
-    @cached_property
-    def words(self) -> list[str]:
+    def words_in(self, text: str) -> list[str]:
+        found = _WORD.findall(text)
+        if text.isascii():
+            return found
+        return [x for word in found for x in (self.segments(word) if RUN.match(word) else [word])]
+
+    def _segments(self, run: str) -> list[str]:
+        """The words of a `RUN` of a script without spaces."""
+        ends = {end for _, end in self._plain.encode(run, add_special_tokens=False).offsets}
+        return [run[start:end] for start, end in pairwise(sorted({0, *ends, len(run)}))]
+
+    def _common_words(self, scripts: frozenset[str]) -> list[str]:
         """Those that are one token. Vocabularies list the commonest first."""
         tokens = sorted(self._plain.get_vocab().items(), key=lambda item: item[1])
         texts = dict.fromkeys(token.lstrip("▁Ġ") for token, _ in tokens)
-        words = [x for x in texts if len(x) > 1 and x.isalpha() and x.islower()][
-            : 2 * _COMMON_WORDS
-        ]
-        whole = (x for x, own in zip(words, self.split(words), strict=True) if len(own.ids) == 1)
-        return list(whole)[:_COMMON_WORDS]
+        words = (x for x in texts if _WORD.fullmatch(x) and x == x.lower() and len(x.encode()) > 1)
+        some = list(islice((x for x in words if script_of(x) in scripts), 2 * _COMMON_WORDS))
+        splits = zip(some, self.split(some), strict=True)
+        return [x for x, own in splits if len(own) == 1 or RUN.match(x)][:_COMMON_WORDS]
 
-    def neighbours(self, words: Sequence[str], among: Sequence[str], count: int) -> list[list[str]]:
-        """For each word, the others whose embeddings are nearest, from the nearest on."""
-        if not words or not among:
-            return [[] for _ in words]
-        known, count = self.vectors(among), min(count + 1, len(among))
-        parts = self.vectors(words).split(1024)
-        nearest = torch.cat([project(part, known).topk(count).indices for part in parts])
-        return [
-            [among[at] for at in own if among[at] != word]
-            for word, own in zip(words, nearest.tolist(), strict=True)
-        ]
+
+def script_of(word: str) -> str:
+    return unicodedata.name(word[0], "").partition(" ")[0]

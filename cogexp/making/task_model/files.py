@@ -12,8 +12,9 @@ from cogexp.making.prune.strategy import Trial
 from cogexp.making.quantize.stage import quantize
 from cogexp.making.task_model.stage import Student
 from cogexp.making.task_model.strategy import TRAINED_LEVEL
+from cogexp.runtime.asking import Replying
 from cogexp.runtime.llama.child import run_in_child
-from cogexp.runtime.llama.files import GgufFile
+from cogexp.runtime.llama.files import GgufFile, trained_context
 from cogexp.runtime.llama.header import read_header
 from cogexp.runtime.llama.quantizer import quantize_file
 
@@ -41,4 +42,8 @@ def candidate_of(
         file = GgufFile(entry.path / f"{level}.gguf", entry.key, level, trial.method)
     else:
         file = quantize(whole, model.folder, level, replace(cfg, method="plain"), None, store)
-    return Candidate(model, replace(data, tokenizer=student.tokenizer), file, whole, trial.shape)
+    # A server is to give it all of its context.
+    train = replace(data.train, max_tokens=trained_context(whole.path) - Replying.max_tokens)
+    return Candidate(
+        model, replace(data, train=train, tokenizer=student.tokenizer), file, whole, trial.shape
+    )

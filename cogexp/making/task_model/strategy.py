@@ -1,14 +1,14 @@
 """Which size of task model a search tries next: from small to large, until one holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cogexp.data.framing import Frame
 from cogexp.making.prune.shapes import Cut, Shape
 from cogexp.making.prune.strategy import History, Trial
 
 TRAINED_LEVEL = "Q4_0"  # a student can end on its grid
-_WORDS_A_TOKEN = 3
+_WORDS_A_TOKEN, _WIDE_VOCABULARY = 3, 7000
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,14 @@ _TO_CHOOSE = (
     Size(Shape(4, 256, 512), 8000, 2.0),
 )
 # Copying takes two layers, and finding what to copy one more.
-_TO_SPELL = (Size(Shape(3, 128, 256), 2700), Size(Shape(4, 160, 320), 7000, 1.35))
+_TO_SPELL = (Size(Shape(3, 128, 256), 2700), Size(Shape(4, 192, 384), 7500, 1.25))
 
 
-def sizes_for(frame: Frame, words: int) -> list[Size]:
+def sizes_for(frame: Frame, words: int, has_little_text: bool = False) -> list[Size]:
     """It saves the time of the smallest where that has no room for the task's different `words`."""
     sizes = list(_TO_SPELL if frame.spells else _TO_CHOOSE)
+    if has_little_text:  # room for words that the rows lack
+        return [replace(size, tokens=max(size.tokens, _WIDE_VOCABULARY)) for size in sizes]
     return sizes[words > _WORDS_A_TOKEN * sizes[0].tokens :]
 
 

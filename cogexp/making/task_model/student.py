@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from cogexp.data.framing import ABSENT, TEXT, Row
+from cogexp.data.framing import ABSENT, TEXT, Frame, Row
 from cogexp.making.prune.shapes import Shape
 from cogexp.making.task_model.pool import RIVALS, Pool
+from cogexp.making.task_model.probe import Choices
 from cogexp.making.task_model.steps import OwnLoss, Step
 from cogexp.making.task_model.teacher import BEGINS, EDGES, INSIDE, OUTSIDE, tagging_loss
 from cogexp.making.task_model.tokens import Speller
@@ -25,16 +26,23 @@ from cogexp.training.objective import IGNORED
 _HEAD_WIDTH = 32
 _STEP_TOKENS, _FEWEST_ROWS = 2048, 8
 _OWN_SHARE, _VARIED, _VARIED_WITH_COPIES = 0.15, 0.4, 0.7
-_MEANING, _MEANING_WITH_COPIES, _TAGGING = 3.0, 0.5, 0.3
+_TAGGING = 0.3
 _LEAST_ODDS, _SAMPLED = 2e-3, 300
-_TARGETS = RIVALS + 1
+_TARGETS, _MOST_UNSURE = RIVALS + 2, 1.5  # with the answer's own token, and the fallback
 
 # A piece of an answer: a token or, below 0, the complement of a value's number. Where the teacher
 # has doubts, other tokens follow, and the weight of each.
 Piece = tuple[int, tuple[list[int], list[float]] | None]
 
 
-def new_student(shape: Shape, tokenizer: Any, context: int) -> Any:
+def weight_of_meaning(frame: Frame, has_little_text: bool) -> float:
+    """Of the loss on the teacher's embedding. It steers choices more than copies."""
+    if frame.copies:
+        return 4.0 if has_little_text and Choices(frame).is_open.any() else 0.5
+    return 8.0 if has_little_text else 3.0
+
+
+def new_student(shape: Shape, tokenizer: Any, context: int, fallback: str | None) -> Any:
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=shape.hidden,
@@ -47,6 +55,8 @@ def new_student(shape: Shape, tokenizer: Any, context: int) -> Any:
         eos_token_id=tokenizer.eos_token_id,
         initializer_range=0.5 * shape.hidden**-0.5,
     )
+    if fallback:
+        config.fallback_reply = fallback
     model = LlamaForCausalLM(config)
     nn.init.constant_(model.model.norm.weight, 0.3)  # or at first each token would predict itself
     return model
@@ -181,8 +191,13 @@ class Lessons:
     def _answer(self, at: int) -> list[Piece]:
         """A rival option counts at the first token in which its answer parts from this one."""
         row, options = self._pool.rows[at], self._frame.options
+        fallback, confidence = self._speller.fallback, float(self._pool.confidence[at])
+        if not confidence:
+            return [(token, None) for token in (*fallback, self._speller.end)]
         own = self._tokens(row, row.chosen)
         odds_at: dict[int, dict[int, float]] = {}
+        if fallback and own[0] >= 0:  # it is as likely as the answer is to be wrong
+            odds_at[0] = {own[0]: 1.0, fallback[0]: min(1 / confidence - 1, _MOST_UNSURE)}
         for rival, odds in zip(
             self._pool.rivals[at].tolist(), self._pool.odds[at].tolist(), strict=True
         ):
@@ -222,9 +237,11 @@ class Learning(OwnLoss, PackedObjective):
 
     model: Any
 
-    def __init__(self, model: Any, device: torch.device, meaning_width: int, fields: int) -> None:
+    def __init__(
+        self, model: Any, device: torch.device, meaning_width: int, fields: int, weight: float
+    ) -> None:
         super().__init__(model.to(device), device)
-        width = model.config.hidden_size
+        width, self._weight = model.config.hidden_size, weight
         self.meaning = nn.Linear(width, meaning_width, bias=False, device=device)
         self.tagging = nn.Linear(
             width, EDGES + fields + (EDGES + fields) % 2, bias=False, device=device
@@ -247,8 +264,8 @@ class Learning(OwnLoss, PackedObjective):
         guessed = linear(output.hidden[knowing], self.meaning.weight, None).float()
         apart = 1 - torch.cosine_similarity(guessed, meanings).mean()
         if batch.tags is None:
-            return loss + _MEANING * apart
+            return loss + self._weight * apart
         tagged = tagging_loss(
             linear(read[0][0], self.tagging.weight, None), batch.tags.to(self.device)
         )
-        return loss + _MEANING_WITH_COPIES * apart + _TAGGING * tagged / batch.rows
+        return loss + self._weight * apart + _TAGGING * tagged / batch.rows

@@ -17,8 +17,9 @@ from torch.nn.functional import cross_entropy, normalize
 
 from cogexp.core import console
 from cogexp.core.config.training import OptimizerConfig
-from cogexp.data.framing import ABSENT, ITEM, NUMBER, UNIT, Frame, Row, cut
+from cogexp.data.framing import ABSENT, ITEM, NUMBER, TEXT, UNIT, Frame, Row, cut
 from cogexp.making.task_model.encoder import Encoder
+from cogexp.making.task_model.probe import SCALE, Choices
 from cogexp.making.task_model.steps import OwnLoss, Step, fit
 from cogexp.making.task_model.variation import Varier
 from cogexp.models.compute import layers
@@ -26,9 +27,8 @@ from cogexp.models.compute.device import Hardware
 from cogexp.training.objective import IGNORED
 
 OUTSIDE, BEGINS, INSIDE, EDGES = 0, 1, 2, 3  # where a token lies. A tag is that, and a field
-_SCALE, _INVERSE_PENALTY = 10.0, 30.0  # of a meaning; and of a head's weights, as scikit-learn's C
 _BODY_RATE, _HEAD_RATE = 1.5e-4, 3e-3
-_STEP_TOKENS, _MOST_ROWS, _READ_TOKENS, _READ_ROWS, _PROBED_ROWS = 512, 32, 2048, 4096, 20_000
+_STEP_TOKENS, _MOST_ROWS, _READ_TOKENS, _READ_ROWS = 512, 32, 2048, 4096
 _VARIED, _SURE = 0.5, 0.8
 Floats = NDArray[np.float32]
 
@@ -62,7 +62,7 @@ class Teacher(nn.Module):
         self.tags = nn.Linear(width, EDGES + len(frame.fields)).requires_grad_(frame.copies)
         for weight in (*self.choices.parameters(), *self.tags.parameters()):
             nn.init.zeros_(weight)
-        self._fields = torch.tensor([field for field, _ in frame.options], device=hardware.device)
+        self.options = Choices(frame)
         self.to(hardware.device)
         is_slow = hardware.precision == "fp32"  # torch's own products, on some processors
         self._lean = layers.lean_forwards(self.body, hardware.device) if is_slow else {}
@@ -79,70 +79,59 @@ class Teacher(nn.Module):
         ids[is_real] = [x for window in windows for x in window]
         owners = np.repeat(np.arange(len(texts)), list(map(len, texts))).repeat(lengths)
         given, mask, owner = (
-            torch.from_numpy(x).to(self._fields.device) for x in (ids, is_real, owners)
+            torch.from_numpy(x).to(self.hardware.device) for x in (ids, is_real, owners)
         )
         states = self.body(input_ids=given, attention_mask=mask.long())[0][mask].float()
         sums = states.new_zeros(len(texts), states.shape[1]).index_add(0, owner, states)
         return normalize(sums, dim=1), states
 
     def log_chances(self, meanings: Tensor) -> Tensor:
-        """A softmax within each field."""
         with torch.autocast(meanings.device.type, enabled=False):
-            logits = self.choices(_SCALE * meanings)
-            fields, empty = (
-                self._fields.expand_as(logits),
-                logits.new_zeros(len(logits), len(self.frame.fields)),
-            )
-            tops = empty.scatter_reduce(1, fields, logits.detach(), "amax", include_self=False)
-            logits = logits - tops[:, self._fields]
-            return logits - empty.index_add(1, self._fields, logits.exp()).log()[:, self._fields]
+            return self.options.log_chances(self.choices(SCALE * meanings))
 
-    def wanted(self, rows: Sequence[Row]) -> Tensor:
-        wanted = np.zeros((len(rows), len(self.frame.options)), np.float32)
-        for at, row in enumerate(rows):
-            wanted[at, self.frame.wanted(row)] = 1
-        return torch.from_numpy(wanted).to(self._fields.device)
-
-    def probe(self, rows: Sequence[Row]) -> None:
+    def probe(self, meanings: Tensor, rows: Sequence[Row]) -> None:
         """Fit the choices' head to the frozen encoder, so that tuning starts from a good one."""
-        rows = Random(0).sample(list(rows), min(len(rows), _PROBED_ROWS))
-        meanings = np.stack([x.meaning for x in self.read([row.request for row in rows])])
-        given, wanted = torch.from_numpy(meanings).to(self._fields.device), self.wanted(rows)
-        optimizer = torch.optim.LBFGS(
-            self.choices.parameters(), max_iter=60, history_size=10, line_search_fn="strong_wolfe"
-        )
-
-        def loss() -> Tensor:
-            optimizer.zero_grad()
-            penalty = self.choices.weight.square().sum() * _SCALE**2 / (2 * _INVERSE_PENALTY)
-            total = (penalty - (self.log_chances(given) * wanted).sum()) / len(rows)
-            total.backward()
-            return total
-
-        optimizer.step(loss)
+        head = self.options.fitted(meanings, self.options.wanted(rows))
+        self.choices.load_state_dict(head.state_dict())
 
     def tune(
-        self, varier: Varier, tokens: float, length: float, rate: float, seed: int, work: Path
+        self,
+        varier: Varier,
+        soft: Floats,
+        tokens: float,
+        length: float,
+        rate: float,
+        seed: int,
+        work: Path,
     ) -> None:
-        """On about that many `tokens`, `length` to a row. `rate` is a share of the usual."""
+        """On about that many `tokens`, `length` to a row. `rate` is a share of the usual.
+
+        `soft` has the chances of the varier's last rows, whose answers are guesses.
+        """
         rows, size = varier.rows, min(max(round(_STEP_TOKENS / length), 4), _MOST_ROWS)
-        per_epoch = math.ceil(len(rows) / size)
+        per_epoch, known = math.ceil(len(rows) / size), len(rows) - len(soft)
+        guessed = self.options.normalized(torch.from_numpy(soft))
 
         @lru_cache(1)
-        def batches(epoch: int) -> list[list[Row]]:
+        def batches(epoch: int) -> list[list[tuple[int, Row]]]:
             random = Random(f"{seed} {epoch}")
             varied = [varier.kept(x, random) if random.random() < _VARIED else x for x in rows]
-            varied.sort(
-                key=lambda row: len(row.request) * random.uniform(0.85, 1.15)
-            )  # to pad less
+            # Rows of one length are padded less.
+            ordered = sorted(
+                enumerate(varied), key=lambda x: len(x[1].request) * random.uniform(0.85, 1.15)
+            )
             return random.sample(
-                [varied[at : at + size] for at in range(0, len(rows), size)], per_epoch
+                [ordered[at : at + size] for at in range(0, len(rows), size)], per_epoch
             )
 
         def make(number: int) -> Step:
-            own = batches(number // per_epoch)[number % per_epoch]
-            texts = self.encoder.windows([row.request for row in own])
-            return Step.of(sum(len(x) for windows in texts for x in windows), (own, texts, size))
+            places, own = zip(*batches(number // per_epoch)[number % per_epoch], strict=True)
+            texts, wanted = self.encoder.windows([x.request for x in own]), self.options.wanted(own)
+            guess = torch.tensor(places) - known
+            is_due = self.options.in_fields(wanted[guess >= 0], "sum")
+            wanted[guess >= 0] = is_due * guessed[guess[guess >= 0]]
+            count = sum(len(x) for windows in texts for x in windows)
+            return Step.of(count, (own, texts, wanted, size))
 
         groups = [
             {"params": [x for x in part.parameters() if x.requires_grad], "lr": rate * own}
@@ -167,9 +156,9 @@ class Teacher(nn.Module):
             schedule,
         )
 
-    def read(self, requests: Sequence[str]) -> Iterator[Reading]:
+    def read(self, requests: Sequence[str], name: str = "the teacher") -> Iterator[Reading]:
         self.eval()
-        with console.progress("Asking the teacher", len(requests), " rows") as bar:
+        with console.progress(f"Asking {name}", len(requests), " rows") as bar:
             for start in range(0, len(requests), _READ_ROWS):
                 some = requests[start : start + _READ_ROWS]
                 with torch.no_grad(), self.active(), self.hardware.autocast():
@@ -202,10 +191,10 @@ class _Tuning(OwnLoss):
     def active(self) -> AbstractContextManager[Any]:
         return self.model.active()
 
-    def loss_of(self, batch: tuple[list[Row], list[list[Any]], int]) -> Tensor:
-        (rows, texts, size), teacher = batch, self.model
+    def loss_of(self, batch: tuple[list[Row], list[list[Any]], Tensor, int]) -> Tensor:
+        (rows, texts, chances, size), teacher = batch, self.model
         meanings, states = teacher(texts)
-        loss = -(teacher.log_chances(meanings) * teacher.wanted(rows)).sum()
+        loss = -(teacher.log_chances(meanings) * chances.to(self.device)).sum()
         if teacher.frame.copies:
             wanted = [
                 x for row, own in zip(rows, texts, strict=True) for x in _tags(row, _offsets(own))
@@ -276,11 +265,18 @@ class Answerer:
         row = Row(cut(reading.request, kept), tags, self.likeliest(chances))
         return row, chances, min(sure, sure_of_fields)
 
-    def confirmed(self, reading: Reading, row: Row, is_new: Sequence[bool]) -> tuple[Row, Floats]:
+    def confirmed(
+        self, reading: Reading, row: Row, is_new: Sequence[bool], is_guess: bool
+    ) -> tuple[Row, Floats]:
         """A row whose answer is known. Which field a new value belongs in, the teacher may know."""
         lead = self.frame.lead_of(row)
-        chances, wanted = reading.chances * self._open[lead] * 0.49, self.frame.wanted(row)
-        chances[wanted] += 0.51
+        chances = reading.chances * self._open[lead]
+        # Where choices decide which copies there are, they must stay the row's.
+        if is_guess and not self.frame.copies:
+            return self.answered(reading)[:2]
+        if not is_guess or self.likeliest(chances) != row.chosen:
+            chances *= 0.49
+            chances[self.frame.wanted(row)] += 0.51
         if row.texts:
             return row, chances * 0
         if any(is_new):
@@ -292,9 +288,18 @@ class Answerer:
         return row._replace(chosen=self.likeliest(chances)), chances
 
     def missing(self, row: Row) -> set[int]:
-        """The fields that answers like this one always have, and that it lacks."""
-        own = [*row.filled, *(self.frame.options[option][0] for option in row.chosen)]
-        return self.frame.required[self.frame.lead_of(row)] - self.frame.covered(own)
+        """The fields that it lacks: its choices ask for a text, or such answers always have one."""
+        frame, said = self.frame, [self.frame.options[option] for option in row.chosen]
+        texts = {field for field, literal in said if literal == TEXT}.difference(row.filled)
+        if not frame.spells:
+            return texts
+        own = frame.covered([*row.filled, *(field for field, _ in said)])
+        return texts | (frame.required[frame.lead_of(row)] - own)
+
+    def confidence(self, chances: Floats) -> float:
+        """In the likeliest option of every field at once."""
+        tops, sums = (x.reduceat(chances, self.starts) for x in (np.maximum, np.add))
+        return float(np.prod(tops[sums > 0] / sums[sums > 0]))
 
     def likeliest(self, chances: Floats) -> tuple[int, ...]:
         tops = np.maximum.reduceat(chances, self.starts)[self.fields]

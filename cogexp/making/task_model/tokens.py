@@ -9,7 +9,7 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from transformers import PreTrainedTokenizerFast
 from cogexp.data.framing import LETTERS, Frame
 from cogexp.making.export.vocabulary import SPACE
 from cogexp.making.task_model.encoder import Encoder
+from cogexp.making.task_model.lexicon import Lexicon
 from cogexp.runtime.chat.amend import REQUEST_ALONE
 from cogexp.runtime.chat.special_text import BREAK
 
@@ -43,15 +44,20 @@ _LONGEST_TOKEN = 32  # bytes
 _FLAG, _MOST_CACHED = 0.3, 500_000
 
 
-def new_tokenizer(frame: Frame, requests: Sequence[str], size: int, encoder: Encoder) -> Any:
-    """Of about `size` tokens, the frame's among them."""
-    fixed = list(dict.fromkeys(x for text in frame.fixed_texts() for x in _shortened(text)))
+def new_tokenizer(
+    frame: Frame, requests: Sequence[str], size: int, encoder: Encoder, fallback: str | None = None
+) -> Any:
+    """Of about `size` tokens, the frame's and the fallback's among them."""
+    texts = [*frame.fixed_texts(), *filter(None, [fallback])]
+    fixed = list(dict.fromkeys(x for text in texts for x in _shortened(text)))
     room = max(size - len(fixed), _FEWEST_LEARNT)
     letters = [x for x in "".join(requests[:1000]) if x.isalpha()]
     # In other scripts, llama.cpp's word pieces fold marks away that tell words apart.
     is_latin = sum(ord(x) < _LATIN for x in letters) >= _LATIN_SHARE * len(letters)
     if frame.spells or frame.calls or not is_latin or any(SPACE in text for text in fixed):
-        core, reply, roles = _bytes(requests, fixed, room), REPLY, {}
+        # A copy may begin at any sign of a script without spaces, so those must stay apart.
+        words = _MERGED.findall if frame.spells else encoder.words_in
+        core, reply, roles = _bytes(requests, fixed, room, words), REPLY, {}
     else:
         core, reply = _word_pieces(requests, fixed, room, encoder), _SEPARATOR
         roles = {"unk_token": UNKNOWN, "sep_token": _SEPARATOR}
@@ -68,7 +74,9 @@ def new_tokenizer(frame: Frame, requests: Sequence[str], size: int, encoder: Enc
     )
 
 
-def _bytes(requests: Sequence[str], fixed: Sequence[str], room: int) -> Tokenizer:
+def _bytes(
+    requests: Sequence[str], fixed: Sequence[str], room: int, words: Callable[[str], list[str]]
+) -> Tokenizer:
     learner, spaced = Tokenizer(models.BPE()), round(_SPACED * room)
     learner.pre_tokenizer = whole = pre_tokenizers.ByteLevel(
         add_prefix_space=False, use_regex=False
@@ -77,7 +85,7 @@ def _bytes(requests: Sequence[str], fixed: Sequence[str], room: int) -> Tokenize
     trainer = trainers.BpeTrainer(
         vocab_size=room - spaced, initial_alphabet=alphabet, min_frequency=2, show_progress=False
     )
-    learner.train_from_iterator((_MERGED.findall(request) for request in requests), trainer)
+    learner.train_from_iterator(map(words, requests), trainer)
     learnt = json.loads(learner.to_str())["model"]
     vocabulary, merges = (
         sorted(learnt["vocab"], key=learnt["vocab"].get),
@@ -140,6 +148,12 @@ def _word_pieces(
     return core
 
 
+def opens_like_an_answer(fallback: str, frame: Frame) -> bool:
+    """Then no token would be the fallback's alone."""
+    first = _shortened(fallback)[0]
+    return any(first in _shortened(text) for text in frame.fixed_texts())
+
+
 def _shortened(text: str) -> list[str]:
     """In parts that each make a token. llama-cpp-python leaves a longer one out of its reply."""
     parts = [""]
@@ -161,7 +175,7 @@ def _numbered(tokens: Sequence[str]) -> dict[str, int]:
 class Speller:
     """A student's tokens for many short texts, a word at a time from a cache."""
 
-    def __init__(self, tokenizer: Any, frame: Frame) -> None:
+    def __init__(self, tokenizer: Any, frame: Frame, fallback: str | None = None) -> None:
         self.core = tokenizer.backend_tokenizer
         self.has_bytes = tokenizer.unk_token is None
         self.start, self.end = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -174,7 +188,8 @@ class Speller:
             )
 
         self.fixed = {text: list(map(token, _shortened(text))) for text in frame.fixed_texts()}
-        self.fixed_ids = {x for ids in self.fixed.values() for x in ids}
+        self.fallback = list(map(token, _shortened(fallback))) if fallback else []
+        self.fixed_ids = {x for ids in (*self.fixed.values(), self.fallback) for x in ids}
         self.space = self.core.token_to_id(_BYTE_SPACE)
         self._known: dict[str, list[int]] = {}
 
@@ -197,6 +212,9 @@ class Speller:
             spelt.append(self(text.removesuffix(" ")))
         return [*spelt, self(space + parts[-1])]
 
+    def text(self, ids: Sequence[int]) -> str:
+        return self.core.decode(ids, skip_special_tokens=False)
+
     def twins(self) -> Tensor:
         """For each token, the one that is the same but for a space before it, or itself."""
         ids = self.core.get_vocab()
@@ -206,12 +224,13 @@ class Speller:
     def _encoded(self, word: str) -> list[int]:
         return self.core.encode(word.replace("<|", f"<{BREAK}|"), add_special_tokens=False).ids
 
-    def features(self, encoder: Encoder) -> Tensor:
+    def features(self, encoder: Encoder, lexicon: Lexicon) -> Tensor:
         """[tokens, features]: what the encoder knows of each token, and how it is written."""
         size, fixed = self.core.get_vocab_size(), self.fixed_ids
         tokens = [self.core.id_to_token(at) for at in range(size)]
         texts = [self.core.decode([at]).strip() for at in range(size)]
-        vectors = encoder.vectors([re.sub(r"[\W_]+", " ", x).strip() or x for x in texts])
+        words = [re.sub(r"[\W_]+", " ", x).strip() or x for x in texts]
+        vectors = encoder.vectors(words)
         if not self.has_bytes:  # an ending is not the word that is spelt alike
             own = encoder.tokenizer.get_vocab()
             ends = [at for at, x in enumerate(tokens) if f"##{x}" in own and at not in fixed]
@@ -229,4 +248,4 @@ class Speller:
             ]
             for at, (token, x) in enumerate(zip(tokens, texts, strict=True))
         ]
-        return torch.cat([vectors, _FLAG * torch.tensor(flags)], 1)
+        return torch.cat([lexicon.with_senses(vectors, words), _FLAG * torch.tensor(flags)], 1)

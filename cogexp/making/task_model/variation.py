@@ -12,22 +12,30 @@ from collections.abc import Sequence
 from random import Random
 
 from cogexp.data.framing import LETTERS, Frame, Row
-from cogexp.making.task_model.encoder import Encoder
+from cogexp.making.task_model.encoder import RUN, Encoder
+from cogexp.making.task_model.lexicon import Lexicon, Meanings
 
 _WORD, _RUN = re.compile(LETTERS), re.compile(rf"{LETTERS}|[0-9]+")
 _SPACED = re.compile(rf"\s*(?:{LETTERS}|\d+|\S)")
-_MOST_WORDS, _NEW_WORDS, _COMMONEST, _NEIGHBOURS = 20_000, 1500, 400, 6
+_TOPICAL, _PLAIN_WORDS = 0.5, 100
 _NOISE, _NOVELTY = 0.03, 0.4  # a word is changed at NOISE + NOVELTY / (its count + 1)
 _LEAST_MADE_UP, _SWAPPED = 0.04, 0.5
 _STRANGE = string.printable + "äéíñöøßçžłЖдяλω€£“”’–…你好世界こん한글😀👍"
+_IN_NAMES = "'-àáâãäåæçèéêëìíîïñòóôõöøùúûüýþßłıšžčćğşőř"
 _LONGEST_STRAY = 700  # words
 
 
 class Varier:
-    def __init__(self, frame: Frame, rows: Sequence[Row], encoder: Encoder) -> None:
-        self.frame, self.rows = frame, rows
+    def __init__(
+        self, frame: Frame, rows: Sequence[Row], encoder: Encoder, meanings: Meanings | None
+    ) -> None:
+        self.frame, self.rows, self._segments = frame, rows, encoder.segments
+
+        def words(text: str) -> list[str]:
+            return encoder.words_in(text.lower())
+
         distinct = list(dict.fromkeys(rows))
-        context = Counter(x for row in distinct for x in _words(" ".join(row.parts[::2])))
+        context = Counter(x for row in distinct for x in words(" ".join(row.parts[::2])))
         self._in_values = Counter(
             (tag, word)
             for row in distinct
@@ -41,12 +49,17 @@ class Varier:
         lone = Counter(tag for (tag, _), count in values.items() if count == 1)
         totals = Counter(tag for tag, _ in values.elements())
         self._novelty = {tag: lone[tag] / total for tag, total in totals.items()}
-        self.words = Counter(x for row in distinct for x in _words(row.request))
-        self._learn_words(context, encoder)
+        self.words = Counter(x for row in distinct for x in words(row.request))
+        requests = list(dict.fromkeys(row.request for row in distinct))
+        self.lexicon = lexicon = Lexicon(self.words, context, requests, encoder, meanings)
+        self._all, self._common = lexicon.all, lexicon.common
+        self._own = [x for x, n in context.items() for _ in range(math.isqrt(n))] or self._common
         # Where the frame has copies, a choice often hangs on the one word that names it.
-        named = {x for _, literal in frame.options for x in _words(literal)} if frame.copies else ()
+        named = {x for _, literal in frame.options for x in words(literal)} if frame.copies else ()
         self._rates = {
-            word: _NOISE + _NOVELTY / (count + 1) if word not in named and word[1:] else 0.0
+            word: _NOISE + _NOVELTY / (count + 1)
+            if word not in named and word.encode()[1:]
+            else 0.0
             for word, count in context.items()
         }
         self._rate_of: dict[str, float] = {}
@@ -58,24 +71,6 @@ class Varier:
             for place, unit in enumerate(self._units[at]):
                 self._places[unit].append((at, place))
         self.take_values(rows)
-
-    def _learn_words(self, context: Counter[str], encoder: Encoder) -> None:
-        """The words that new requests are likeliest to bring: common ones near the task's own."""
-        own, self._all = [word for word, _ in self.words.most_common(_MOST_WORDS)], encoder.words
-        near = encoder.neighbours(own, self._all, _NEIGHBOURS)
-        self._far = dict(zip(own, near, strict=True))
-        rank, worth = {word: at for at, word in enumerate(self._all)}, Counter[str]()
-        for word, others in self._far.items():
-            for other in (x for x in others if x not in self.words):
-                worth[other] += math.sqrt(context[word] / (rank[other] + 500))  # type: ignore[assignment]
-        self._common = self._all[:_COMMONEST] or ["word"]
-        new = [word for word, _ in worth.most_common(_NEW_WORDS)]
-        known = list(dict.fromkeys([*own, *self._common, *new]))
-        changed = [word for word in own if context[word]]
-        near = encoder.neighbours(changed, known, _NEIGHBOURS)
-        self._near = {word: others for word, others in zip(changed, near, strict=True) if others}
-        self._own = [x for x, n in context.items() for _ in range(math.isqrt(n))] or self._common
-        self._known = known
 
     def take_values(self, rows: Sequence[Row]) -> None:
         """From now on, copied values are swapped for those of these rows."""
@@ -121,33 +116,75 @@ class Varier:
         elif chance < 0.72:
             start = random.randrange(len(units) // 2 + 1)
             units = units[start : start + random.randint(len(units) // 3 + 1, len(units) + 1)]
+        if (topic := self.lexicon.topics.get(row.request)) and random.random() < _TOPICAL:
+            units = self._reworded(units, topic, random)
         text = "".join(units).lstrip()
         return self._disturbed(
             text, random, 0.25 * random.random() * (not self.frame.copies) + 0.03
         )
 
+    def _reworded(self, units: list[str], topic: list[str], random: Random) -> list[str]:
+        """With other words of its topic, so that the student hears the teacher on each."""
+        share, changed = random.uniform(0.15, 0.7), []
+        for unit in units:
+            word = unit.lstrip()
+            is_plain = self.lexicon.rank.get(word.lower(), _PLAIN_WORDS) < _PLAIN_WORDS
+            if self._rates.get(word.lower()) and not is_plain and random.random() < share:
+                unit = unit.replace(word, _cased(random.choice(topic), word))
+            changed.append(unit)
+        return changed
+
     def stray(self, random: Random) -> str:
         """Any text at all, which must get a well-formed answer too."""
-        chance = random.random()
-        count = round(_LONGEST_STRAY ** (random.random() ** 3))
-        if chance < 0.3:
+        chance, count = random.random(), round(_LONGEST_STRAY ** (random.random() ** 3))
+        if chance < 0.43:
             return "".join(random.choices(_STRANGE, k=min(count - 1, 100)))
-        if chance < 0.4:
-            return (random.choice([*_STRANGE, *self._common]) + " " * (chance < 0.36)) * count
-        words = random.choices(
-            random.choice([self._common, self._known, self._all or ["a"]]), k=count
-        )
-        if chance > 0.7:
-            own = random.choice(self.rows)
+        if chance < 0.57:
+            return (random.choice([*_STRANGE, *self._common]) + " " * (chance < 0.51)) * count
+        words = random.choice([self._common, self.lexicon.known, self._all])
+        return " ".join(random.choices(words, k=count))
+
+    def long(self, random: Random) -> str:
+        """Several requests with one answer, or one among words that say nothing."""
+        own, count = random.choice(self.rows), round(_LONGEST_STRAY ** (random.random() ** 3))
+        if random.random() < 0.5:
             alike = random.choices(self._alike[own.chosen, own.tags], k=count // 12 + 1)
-            if chance > 0.85:
-                return " ".join(self.rows[at].request for at in alike)[: 6 * _LONGEST_STRAY]
-            words = random.choices(self._common, k=count)
-            words.insert(random.randint(0, count), own.request)
+            return " ".join(self.rows[at].request for at in alike)[: 6 * _LONGEST_STRAY]
+        words = random.choices(self._common, k=count)
+        words.insert(random.randint(0, count), own.request)
         return " ".join(words)
 
+    def foreign(self, random: Random) -> str:
+        """A request that is built as the task's are, and is about something else."""
+        words, plain = self._all, 30 * 20 ** random.random()
+        text = random.choice(self.rows).request
+        if random.random() < 0.5:
+            text = "".join(_SPACED.findall(text)[: random.randint(3, 12)])
+
+        def changed(word: str) -> str:
+            if not word.encode()[1:] or self.lexicon.rank.get(word.lower(), plain) < plain:
+                return word
+            for _ in range(10):  # common words more often, as in any text
+                new = words[int(len(words) ** random.uniform(0.45, 1)) - 1]
+                if self.words[new] < 2:
+                    break
+            return _cased(new, word)
+
+        text = RUN.sub(lambda found: "".join(map(changed, self._segments(found[0]))), text)
+        return _WORD.sub(lambda found: changed(found[0]), text)
+
     def _disturbed(self, text: str, random: Random, more: float = 0.0) -> str:
-        words, rates, draw = text.split(" "), self._rate_of, random.random
+        rates, draw = self._rate_of, random.random
+
+        def unspaced(run: re.Match[str]) -> str:
+            return "".join(
+                self._other(x, random).replace(" ", "")
+                if (rate := self._rates.get(x, _NOISE)) and draw() < rate + more
+                else x
+                for x in self._segments(run[0])
+            )
+
+        words = (text if text.isascii() else RUN.sub(unspaced, text)).split(" ")
         for at, word in enumerate(words):
             if (rate := rates.get(word)) is None:
                 found = _WORD.search(word)
@@ -165,11 +202,11 @@ class Varier:
         if chance < 0.25:
             return ""
         if chance < 0.6:
-            return _cased(random.choice(self._near.get(word.lower()) or self._common), word)
+            return _cased(random.choice(self.lexicon.near.get(word.lower()) or self._common), word)
         if chance < 0.68:
             return _mistyped(word, random)
         if chance < 0.76:  # mostly one that the student must spell
-            return _cased(random.choice(self._all or self._common), word)
+            return _cased(random.choice(self._all), word)
         new = random.choice(self._own if random.random() < 0.5 else self._common)
         return (
             _cased(new, word)
@@ -193,26 +230,24 @@ class Varier:
                 return str(random.randrange(10 ** (size - 1) * (size > 1), 10**size))
             chance, rare = random.random(), self._rare[tag] or self._common
             if chance < 0.35:
-                new = random.choice(self._far.get(word.lower()) or rare)
+                new = random.choice(self.lexicon.far.get(word.lower()) or rare)
             elif chance < 0.7:
                 other = random.choice(rare)
                 new = word[: random.randint(1, len(word))] + other[random.randrange(len(other)) :]
             elif chance < 0.8:
                 new = random.choice(rare)
-            elif chance < 0.98:
-                new = random.choice(self._all or rare)
+            elif chance < 0.94:
+                new = random.choice(self._all)
             else:
-                at = random.randint(1, len(word))
-                new = word[:at] + random.choice("'-éöñçšłıøßå") + word[at:] + "e"
+                at = random.randint(0, len(word))
+                new = (
+                    word[:at] + random.choice(_IN_NAMES[2 * (not 0 < at < len(word)) :]) + word[at:]
+                )
             # A word of the task's has a place of its own, as a country has, which is no city.
             is_taken = new.lower() in self.words and (tag, new.lower()) not in self._in_values
             return word if is_taken else _cased(new.lower(), word)
 
         return _RUN.sub(changed, value)
-
-
-def _words(text: str) -> list[str]:
-    return _WORD.findall(text.lower())
 
 
 def _cased(word: str, like: str) -> str:

@@ -14,9 +14,10 @@ from cogexp.making.task_model.baseline import least_alike, tf_idf_answers
 from cogexp.making.task_model.encoder import Encoder
 from cogexp.making.task_model.optimizer import on_q4_0
 from cogexp.making.task_model.pool import RIVALS, Pool
-from cogexp.making.task_model.stage import School
+from cogexp.making.task_model.stage import student_of
 from cogexp.making.task_model.strategy import Growing, Size
 from cogexp.making.task_model.student import Lessons
+from cogexp.making.task_model.teaching import School
 from cogexp.making.task_model.tokens import Speller, new_tokenizer
 from cogexp.making.task_model.variation import Varier
 from cogexp.models.compute.device import choose_hardware
@@ -49,7 +50,7 @@ def test_weights_on_the_grid_come_through_ggml_unchanged():
 @pytest.mark.parametrize("records", [RECORDS, TICKETS])
 def test_training_sees_the_tokens_that_the_template_gives(records, encoder):
     frame, rows, tokenizer, speller = parts_for(records, encoder)
-    varier, random = Varier(frame, rows, encoder), Random(0)
+    varier, random = Varier(frame, rows, encoder, encoder.vectors), Random(0)
     varied = [varier.kept(row, random) for row in rows * 3]
     for parts in [*(row.parts for row in varied), ("Two  SPACES,\n<|end|> naïve 你好 ",)]:
         turn = [{"role": "user", "content": "".join(parts)}]
@@ -63,7 +64,7 @@ def test_training_sees_the_tokens_that_the_template_gives(records, encoder):
 
 def test_a_varied_row_has_new_values_which_its_answer_copies(encoder):
     frame, rows, *_ = parts_for(TICKETS, encoder)
-    varier, random = Varier(frame, rows, encoder), Random(0)
+    varier, random = Varier(frame, rows, encoder, encoder.vectors), Random(0)
     varied = [varier.kept(rows[0], random) for _ in range(200)]
     answers = [json.loads(frame.write(row)) for row in varied]
     for row, answer in zip(varied, answers, strict=True):
@@ -80,8 +81,8 @@ def test_the_teachers_doubts_count_where_the_answers_part(encoder):
         [member['"b""b"'], member['"a"']],
         [0.25, 1 / 3],
     )  # with b; without a
-    pool = Pool([rows[1]], 1, np.zeros((1, 4), np.float16), rivals, odds)
-    batch = Lessons(pool, Varier(frame, rows, encoder), speller, 0).step(0).batch
+    pool = Pool([rows[1]], 1, np.zeros((1, 4), np.float16), rivals, odds, np.ones(1, np.float32))
+    batch = Lessons(pool, Varier(frame, rows, encoder, encoder.vectors), speller, 0).step(0).batch
     taught = [
         {tokenizer.decode([x]): round(y, 3) for x, y in zip(*own, strict=True) if y}
         for own in zip(batch.targets[:4].tolist(), batch.weights[:4].tolist(), strict=True)
@@ -100,9 +101,8 @@ def test_a_student_that_was_stopped_ends_with_the_same_weights(encoder, tmp_path
     monkeypatch.setattr("cogexp.making.task_model.steps._FEWEST_BETWEEN", 1)
 
     def student(store):
-        return School(frame, rows, encoder, hardware, Store(tmp_path / store), 0, 0.01).student(
-            size, True
-        )
+        school = School(frame, rows, encoder, hardware, Store(tmp_path / store), 0, 0.01)
+        return student_of(school, size, True)
 
     whole, step, asked = student("whole"), Lessons.step, []
 
@@ -132,7 +132,8 @@ def test_the_baseline_and_the_rows_that_are_least_alike():
         ["find my parcel", "zebra crossing refund", "just close my account"],
     )
     rows = list(map(frame.read, RECORDS))
-    assert tf_idf_answers(frame, rows, asked) == list(ACTS)
+    answers, margins = zip(*tf_idf_answers(frame, rows, asked), strict=True)
+    assert list(answers) == list(ACTS) and min(margins) == margins[1]
     assert least_alike([row.request for row in rows], asked) == {1}
 
 

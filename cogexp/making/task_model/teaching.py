@@ -85,6 +85,7 @@ class School:
     fallback: Fallback | None = None
     before: "School | None" = None  # whose teacher and students this one trains further
     is_first: bool = False  # its teacher knows the user's answers alone
+    pile: str = "unlabelled"  # what to call the rows without answers
 
     def with_rows(self, new: Sequence[Row], unlabelled: Sequence[str]) -> "School":
         """The others have been learnt, so the new rows come more often than their share."""
@@ -172,6 +173,7 @@ class School:
 
         inputs = {"encoder": own.key, "rows": fingerprint(requests), "in": self.hardware.precision}
         entry = self.store.get("meanings", inputs, make, f"what {own.name} makes of the rows")
+        release_memory()
         return torch.from_numpy(np.load(entry.path / _MEANINGS)).float()
 
     @cached_property
@@ -217,10 +219,11 @@ class School:
             self.varier.take_values(self.varier.rows)
             soft = self.guesses.usable().chances
             taught(self.teacher(), self.varier, soft, count, off_topic, self.seed).save(folder)
-            release_memory()
 
         inputs = {"teacher": self._teacher.key, "rows": count, "off_topic": fingerprint(off_topic)}
-        return self.store.get("pool", inputs, make, "the teacher's rows", varying="arrays.npz")
+        entry = self.store.get("pool", inputs, make, "the teacher's rows", varying="arrays.npz")
+        release_memory()
+        return entry
 
     def pooled(self) -> Pool:
         pool = Pool.load(self.pool.path)
@@ -238,13 +241,15 @@ class School:
         """Where there are no unlabelled rows, varied ones carry the second encoder's opinion."""
         if self.before:
             earlier = None if self.is_first else self.before._with_made_rows
-            return earlier and replace(self, unlabelled=earlier.unlabelled, before=earlier)
+            return earlier and replace(
+                self, unlabelled=earlier.unlabelled, before=earlier, pile=earlier.pile
+            )
         is_wanted = self.has_little_text and self.encoder.second and self.effort >= 1
         if self.unlabelled or self.is_first or self.frame.spells or not is_wanted:
             return None
         random, most = Random(self.seed), int(_MOST_MADE / self.length)
         made = (self.varier.loose(random) for _ in range(min(_MADE_A_ROW * len(self.rows), most)))
-        return replace(self, unlabelled=list(dict.fromkeys(filter(None, made))))
+        return replace(self, unlabelled=list(dict.fromkeys(filter(None, made))), pile="varied")
 
     @cached_property
     def _teacher(self) -> Entry:
@@ -267,7 +272,7 @@ class School:
 
         def make(folder: Path) -> None:
             soft = self.guesses.usable().chances
-            more = f", and on {len(soft):,} that had no answer" * bool(guesses)
+            more = f", and on {len(soft):,} {self.pile} ones" * bool(guesses)
             console.say(
                 f"Tuning the teacher, {self.encoder.name}, on {len(self.distinct):,} rows{more}."
             )
@@ -282,7 +287,9 @@ class School:
             weights = trainable(teacher) | dict(teacher.tags.named_parameters("tags"))
             save_file({name: x.detach().cpu() for name, x in weights.items()}, folder / WEIGHTS)
 
-        return self.store.get("teacher", inputs, make, "the teacher", varying=WEIGHTS)
+        entry = self.store.get("teacher", inputs, make, "the teacher", varying=WEIGHTS)
+        release_memory()
+        return entry
 
     @cached_property
     def _guesses(self) -> Entry:
@@ -293,7 +300,7 @@ class School:
         second = self.encoder.second if is_cheap and self.effort >= 1 else None
 
         def make(folder: Path) -> None:
-            console.say(f"Guessing the answers of {len(self.unlabelled):,} unlabelled rows.")
+            console.say(f"Guessing the answers of {len(self.unlabelled):,} {self.pile} rows.")
             readings = list(self.teacher(first).read(self.unlabelled))
             if choices.is_open.any():
                 parts = [row.request for row in own], self.unlabelled

@@ -151,6 +151,7 @@ def requests_in(path: str, cfg: DataConfig, beside: Records, store: Store) -> Re
     request = replace(
         whole_request(path, cfg), needs_answer=False, may_lack_answer=True, text_is_prompt=True
     )
+    request.guessed = dict(beside.counts.asked)  # the same columns, where it has them
     records = read_records(path, request, store)
     _say_how_read({path: records})
     if records.counts.is_text or beside.counts.is_text:

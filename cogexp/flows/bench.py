@@ -34,6 +34,11 @@ def read_inputs(
     if reward := _reward_of(cfg):
         cfg = replace(cfg, gguf_eval=rewarding(reward, cfg.gguf_eval))
         is_free = not needs_answers(reward, cfg.gguf_eval)
+        if cfg.data.unlabelled and not is_free:
+            raise DataError(
+                f"objective.reward={reward} compares with answers, and data.unlabelled has none. "
+                "Leave it out, or name a scorer of your own."
+            )
         needs = Needs(text_is_prompt=is_free, rewarded=is_free)
     texts = partial(training_texts, cfg.data, store, needs)
     blueprint = plan_model(cfg.model, cfg.seed, texts, store)

@@ -86,12 +86,14 @@ class TaskBench(Scoring):
         asked.update(map(request_of, off_topic), fallback.off_topic if fallback else ())
         pile = training.where(training.unanswered).mapped()
         unanswered = [record for record in pile if request_of(record) not in asked]
+        requests = list(dict.fromkeys(map(request_of, unanswered)))
+        count = min(round(_SPARED_SHARE * len(requests)), _MOST_SPARED) if fallback else 0
+        spared = dict.fromkeys(Random(0).sample(requests, count))
+        unanswered = [record for record in unanswered if request_of(record) not in spared]
         if cfg.objective.asks_a_server:
             unanswered = self._ask_the_server(records, unanswered, drawn)
-        unlabelled = self._usable(unanswered)
-        spared = min(round(_SPARED_SHARE * len(unlabelled)), _MOST_SPARED) if fallback else 0
-        self.school = replace(self.school, unlabelled=unlabelled[spared:], fallback=fallback)
-        self.unseen = Unseen(data.eval.records, unlabelled[:spared])
+        self.school = replace(self.school, unlabelled=self._usable(unanswered), fallback=fallback)
+        self.unseen = Unseen(data.eval.records, list(spared))
 
     def rows(self, records: Sequence[Record]) -> list[Row]:
         rows = list(map(self.frame.read, records))
@@ -173,9 +175,10 @@ class TaskBench(Scoring):
         requests = list(dict.fromkeys(map(request_of, unanswered)))
         if requests and self.frame.written:
             names = ", ".join(self.frame.names(self.frame.written))
+            advice = " A language model can: give its URL in objective.teacher."
             console.warn(
                 f"{counted(len(requests), 'unlabelled row')} left out, as an encoder cannot write "
-                f"{names}. A language model can: give its URL in objective.teacher."
+                f"{names}." + advice * (not self.cfg.objective.asks_a_server)
             )
             return []
         if len(requests) > _MOST_UNLABELLED:

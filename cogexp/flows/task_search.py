@@ -117,7 +117,7 @@ def _tested(
             f"\nTraining the pick further, with the {len(rows):,} rows that were held back."
         )
         spared = bench.unseen.requests
-        more = spared if len(spared) < ENOUGH_FOR_A_RATE else ()
+        more = spared if len(spared) < ENOUGH_FOR_A_RATE and not bench.frame.written else ()
         further = replace(source, school=school.with_rows(rows, more))
         pick = search.retaken(pick, further, has_test_rows, bench, folder)
         if has_test_rows and pick.source is further:

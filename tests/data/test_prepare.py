@@ -404,6 +404,16 @@ def test_no_label_is_held_out_whole_where_its_rows_share_a_wording(save, store):
     rows = [
         {"text": f"{word} {at}", "label": word} for word in ("red", "big", "old") for at in range(4)
     ]
-    path = save("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    path = save("rows.jsonl", rows)
     parts = divide(DataConfig(str(path)), store, Needs(validation=True)).rows
     assert len(set(parts["training"].answers)) == 3 and len(parts["held-out"])
+
+
+def test_unlabelled_rows_are_asked_in_the_columns_of_the_others(save, store):
+    lines = [f"Order {at} is late,It has not come after {at} days of waiting" for at in range(40)]
+    labelled = [f"{line},{'ab'[at % 2]}" for at, line in enumerate(lines[:30])]
+    path = save("rows.csv", "\n".join(["subject,body,label", *labelled]))
+    more = save("more.csv", "\n".join(["subject,body", *lines[30:]]))
+    rows = divide(DataConfig(path, unlabelled=more, eval_fraction=0), store, Needs(unanswered=True))
+    asked = [x["messages"][0]["content"] for x in rows.rows["training"].mapped()]
+    assert "Order 29 is late" in asked[29] and asked[39] == asked[29].replace("29", "39")

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -62,3 +63,16 @@ def test_a_judge_with_a_rubric_needs_no_answers(rewards, server):  # noqa: F811
 def test_a_metric_that_suits_no_row_is_refused(rewards):
     with pytest.raises(DataError, match="line 1: tool_accuracy does not apply"):
         rewards("tool_accuracy", LABELLED, [])
+
+
+def test_an_edit_beside_a_partial_is_another_reward(rewards, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    code = "from functools import partial\ndef f(r, e, x, n): return n\nscore = partial(f, n={})\n"
+    keys = []
+    for n in (1, 22):
+        (tmp_path / "partly.py").write_text(code.format(n))
+        monkeypatch.delitem(sys.modules, "partly", raising=False)
+        reward, values = rewards("partly.score", PROMPTS, ["a"])
+        assert list(values) == [n]
+        keys.append(reward.key)
+    assert keys[0] != keys[1]

@@ -16,7 +16,9 @@ from tests.making.export.servers import free_port, serving, serving_ollama
 from tests.making.stand_in import standing_in
 from tests.making.task_model.tasks import (
     ACTS,
+    ENDINGS,
     LABELLED,
+    OPENINGS,
     ORDERS,
     SYSTEM,
     TOOLS,
@@ -250,3 +252,16 @@ def test_what_cannot_be_had_or_is_unclear_is_refused(search, keys, message):
     pd.DataFrame({"text": texts, "labels": tags}).to_csv(root / "tags.csv", index=False)
     code = 2 if "own answers" in message else 1
     assert message in " ".join(search(*keys, code=code).output.split())
+
+
+def test_a_good_server_teaches_what_the_encoder_could_not_know(search):
+    truth = {row["text"]: row["label"] for row in LABELLED}
+    truth |= {f"{start}zq xv kj{end}": "refund" for start in OPENINGS for end in ENDINGS}
+    (search.launcher.root / "odd.txt").write_text("\n".join(list(truth)[len(LABELLED) :]))
+    with standing_in(truth.get) as server:
+        keys = "data.unlabelled=odd.txt", f"objective.teacher={server.url}"
+        run = search(*LABELS, "pick.accuracy_tolerance=0.2", *keys)
+    saved = pd.read_json(run.folder / "teacher_rows.jsonl", lines=True)
+    assert len(saved) == len(OPENINGS) * len(ENDINGS) and not run.result["warnings"]
+    assert not any("zq" in (line.prompt or "") for line in read_examples(run.folder))
+    assert cogexp.ask(run.folder, "hello , zq xv kj please") == "refund"

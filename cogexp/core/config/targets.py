@@ -75,11 +75,14 @@ def source_key(value: Any) -> list[str]:
         return []
     digests = [digest for item in value.values() for digest in source_key(item)]
     if value.get(TARGET):
-        files: set[Path] = set()
-        module = inspect.getmodule(load("", value[TARGET]))
-        _collect_files(getattr(module, "__spec__", None), files)
-        digests += sorted(content_hash(path) for path in files)
+        digests += module_key(inspect.getmodule(load("", value[TARGET])))
     return digests
+
+
+def module_key(module: Any) -> list[str]:
+    files: set[Path] = set()
+    _collect_files(getattr(module, "__spec__", None), files)
+    return sorted(content_hash(path) for path in files)
 
 
 def _is_target(value: Any) -> bool:

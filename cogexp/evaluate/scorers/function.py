@@ -55,7 +55,9 @@ class Function(Scorer):
         self._is_a_reward = True
 
     def identity(self) -> Any:
-        return targets.source_key({targets.TARGET: self.name})
+        """A partial, say, belongs to another module than the one that names it."""
+        named = targets.module_key(sys.modules.get(self.name.rpartition(".")[0]))
+        return sorted({*named, *targets.source_key({targets.TARGET: self.name})})
 
     def applies(self, attempt: Attempt) -> bool:
         return True

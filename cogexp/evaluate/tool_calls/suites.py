@@ -115,7 +115,7 @@ def load_suite(source: str, mcp: str | None = None, limit: int | None = None) ->
     if not cases:
         raise DataError(
             f"{path} has no tool cases. They are chats with `tools`, or with `tool_calls` in an "
-            "assistant's turn. docs/scoring.md shows how to write them."
+            "assistant's turn. docs/tool-calls.md shows how to write them."
         )
     sample = sample_indices(len(cases), limit or len(cases))
     return Suite([cases[index] for index in sample], len(cases))
@@ -139,7 +139,7 @@ def _refuse_tool_list(path: Path) -> None:
     if b'"inputSchema"' in start and b'"messages"' not in start and b'"conversations"' not in start:
         raise DataError(
             f"{path} lists an MCP server's tools, and holds no cases. Give it as --mcp (in a run, "
-            "gguf_eval.mcp), beside a file of chats that call them. docs/scoring.md shows one."
+            "gguf_eval.mcp), beside a file of chats that call them. docs/tool-calls.md shows one."
         )
 
 

@@ -1,1 +1,1 @@
-"""Tuned quantization: better values on llama.cpp's own grids. docs/tuning.md has the method."""
+"""Tuned quantization: better values on llama.cpp's own grids. docs/export.md has the method."""

@@ -57,7 +57,8 @@ class Encoder:
         table, weights = body.get_input_embeddings().weight.detach(), body.num_parameters()
         self.bytes, self.multiplied = 2 * weights, weights - table.numel()
         self._table = table - table.mean(0)
-        self._plain, self._windowed = (deepcopy(self.tokenizer.backend_tokenizer) for _ in range(2))
+        self._plain = self.tokenizer.backend_tokenizer
+        self._windowed = deepcopy(self._plain)
         for core in (self._plain, self._windowed):
             core.no_padding()
             core.no_truncation()

@@ -58,7 +58,7 @@ def on_the_fallback(scores: Mapping[str, Score]) -> str | None:
     answered, right, caught = map(scores.get, OF_A_FALLBACK)
     if answered is None:
         return None
-    words = f"It answers {answered.value:.1%} of these rows"
+    words = f"It answers {answered.value:.1%} of the {answered.n:,} scored rows"
     words += f", and {right.value:.1%} of those answers are right" if right else ""
     words += ". The others get the fallback"
     return words + (

@@ -37,7 +37,7 @@ _USUAL_TOKENS, _MOST_EPOCHS, _MOST_POOLED, _PROBED_ROWS = 135_000, 25, 300_000, 
 _AGAIN, AGAIN_RATE, _NEW_SHARE, _OWN_SHARE = 0.25, 0.4, 0.3, 0.2
 # A second encoder's opinion counts up to so many rows, and reads at most so many tokens.
 _FEW_ROWS, _MOST_READ_TWICE = 3000, 250_000
-_LITTLE_TEXT = 1500  # requests
+_FEW_REQUESTS, _LITTLE_TEXT = 1500, 50_000  # the latter in tokens
 _MADE_A_ROW, _MOST_MADE = 7, 70_000  # rows; tokens
 
 
@@ -105,7 +105,8 @@ class School:
     def has_little_text(self) -> bool:
         """Then most words of new requests are new, and only the encoder can teach them."""
         first = self.before or self
-        return len(first.rows) + len(first.unlabelled) <= _LITTLE_TEXT
+        requests = len(first.rows) + len(first.unlabelled)
+        return requests <= _FEW_REQUESTS and requests * first.length <= _LITTLE_TEXT
 
     @cached_property
     def length(self) -> float:

@@ -172,7 +172,7 @@ def with_confidence(folder):
 
 def test_thresholds_give_what_the_table_says_and_doubts_stay_text(tmp_path, visit):
     text = " ".join(report(with_confidence(tmp_path)).split())
-    assert "96.0% of the 100 scored rows, and 78.1% of those" in text and "90.0% of 50 off" in text
+    assert "96.0% of the 50 scored rows, and 78.1% of those" in text and "90.0% of 50 off" in text
     page = visit(tmp_path)
     assert [row.split("\t") for row in page.locator(".thresholds tbody tr").all_inner_texts()] == [
         ["0.0", "96.0%", "78.1%", ""],

@@ -45,6 +45,8 @@ def import_mlflow() -> ModuleType:
     }.items():
         os.environ.setdefault(name, value)
     mlflow = import_extra("mlflow", "mlflow", "logger=mlflow")
+    # Another library, such as TRL, may have imported it before the variable was set.
+    logging.getLogger("mlflow").setLevel(os.environ["MLFLOW_LOGGING_LEVEL"].upper())
     for noisy in ("alembic", "urllib3.connectionpool"):
         logging.getLogger(noisy).setLevel(logging.ERROR)
     return mlflow

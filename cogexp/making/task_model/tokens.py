@@ -41,6 +41,7 @@ _FEWEST_LEARNT, _LATIN, _LATIN_SHARE = 300, 0x250, 0.99
 _MERGED = re.compile(rf"{LETTERS}|[^\x00-\x7f]")
 _AFTER_A_SPACE, _BYTE_SPACE, _SPACED = re.compile(r"(?<= )(?:[A-Za-z]+|[0-9])"), "Ġ", 0.14
 _LONGEST_TOKEN = 32  # bytes
+_LONGEST_WORD = 2000  # llama.cpp has no limit, and the export's check joins 50 tokens into one
 _FLAG, _MOST_CACHED = 0.3, 500_000
 
 
@@ -122,6 +123,8 @@ def _word_pieces(
     known = [
         x for x, _ in pieces.most_common() if x.strip(SPACE) and all(map(_is_safe, x.strip(SPACE)))
     ]
+    # A word that the encoder does not know is one piece, however long.
+    known = [x for x in known if len(x.encode()) <= _LONGEST_TOKEN]
     basic = [SPACE + x for x in string.punctuation]
     basic += [start + x for x in string.ascii_lowercase + string.digits for start in (SPACE, "")]
     tokens = [
@@ -136,7 +139,7 @@ def _word_pieces(
         _numbered(tokens),
         unk_token=UNKNOWN,
         continuing_subword_prefix="",
-        max_input_chars_per_word=1000,
+        max_input_chars_per_word=_LONGEST_WORD,
     )
     core = Tokenizer(model)
     core.normalizer, core.decoder = normalizer, decoders.Metaspace()

@@ -156,3 +156,9 @@ def test_sizes_are_tried_until_one_holds_or_growing_stops_helping():
         is after(0.05, minutes=3)
         is None
     )
+
+
+def test_a_run_of_letters_that_the_encoder_gives_up_on_is_no_token(encoder):
+    tokenizer = new_tokenizer(Frame(RECORDS), ["box" * 200, "the box"] * 3, 400, encoder)
+    assert max(len(token.encode()) for token in tokenizer.get_vocab()) <= 32
+    assert tokenizer.unk_token not in tokenizer.tokenize("box" * 500)

@@ -86,6 +86,7 @@ def dequantized(source: ModelSource, store: Store) -> ModelSource:
             if getattr(module, "source_cls", object).__name__ == "Conv1D"
         ]
         model.dequantize()
+        vars(model).pop("_weight_conversions", None)  # or saving fails in transformers 5.17
         for module in map(model.get_submodule, turned):  # GPT-2 stores them as [inputs, outputs]
             module.weight.data = module.weight.data.T.contiguous()
         save_model(model, None, folder / "model")

@@ -83,7 +83,7 @@ def test_lora_takes_the_fast_path_with_the_same_gradients(family, embeddings):
 
 def test_gradient_checkpointing_changes_nothing():
     model = random_model().train()
-    model.activation_checkpointing_enable()
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     assert_as_transformers(model, PackedObjective(model, CPU), random_examples(1, shared=True))
 
 

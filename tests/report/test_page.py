@@ -94,6 +94,17 @@ def test_a_sweeps_report_has_the_pick_first_and_keeps_replies_as_text(sweep, vis
     assert "1 of 128 replies differ · 1 became wrong" in page.inner_text("details[open] summary")
 
 
+def test_a_training_that_was_rewarded_draws_its_reward(tmp_path):
+    folder = write_run(tmp_path, {"F16": calls(3)})
+    rewards = [0.0, 0.1, 0.5, 0.9]  # far over three times the first, which a loss must not be
+    lines = [{"step": at, "train/loss": 0, "train/reward": x} for at, x in enumerate(rewards, 1)]
+    (folder / "metrics.jsonl").write_text("".join(map(json_line, lines)))
+    charts = all_charts(compare(load_runs([folder]), PickConfig()))
+    next(chart for _, chart in charts if chart.title == "Reward").paint(figure := Figure())
+    (axes,) = figure.axes
+    assert list(axes.lines[0].get_ydata()) == rewards and axes.get_ylim()[1] > 0.9
+
+
 @pytest.mark.parametrize("width", [400, 1200])
 def test_the_page_is_no_wider_than_the_window(sweep, visit, width):
     page = visit(sweep)

@@ -23,7 +23,9 @@ from cogexp.report.columns import write_spread
 from cogexp.select.rows import Row, SeedGroup, label, of_training, over_seeds
 from cogexp.select.verdicts import Ranking
 
-_PANELS = {"train/loss": "training loss", "eval/loss": "held-out loss"}
+_LOSSES = {"train/loss": "training loss", "eval/loss": "held-out loss"}
+_REWARD = "train/reward"
+_PANELS = _LOSSES | {_REWARD: "mean reward"}
 _MOST_POINTS = 300
 _MOST_GROWTH = 3
 
@@ -38,6 +40,9 @@ def loss_curves(rows: Sequence[Row], colours: Colours) -> Chart | None:
     if not trainings:
         return None
     keys = [key for key in _PANELS if any(row.run.curve(key) for row in trainings)]
+    # A policy gradient's loss hovers around 0 whatever is learnt.
+    if is_rewarded := all(row.run.curve(_REWARD) for row in trainings):
+        keys = [_REWARD]
     legend = legend_entries(trainings, colours)
 
     def paint(figure: Any) -> None:
@@ -52,7 +57,7 @@ def loss_curves(rows: Sequence[Row], colours: Colours) -> Chart | None:
     if any(len(row.run.curve("train/loss")) > _MOST_POINTS for row in trainings):
         caption += " Neighbouring steps are averaged."
     height = max(3.0, legend_height(name for name, _ in legend))
-    return Chart("loss_curves", "Loss curves", caption, height, paint)
+    return Chart("loss_curves", "Reward" if is_rewarded else "Loss curves", caption, height, paint)
 
 
 def _paint_panel(axes: Any, key: str, trainings: Sequence[Row], colours: Colours) -> None:
@@ -65,7 +70,8 @@ def _paint_panel(axes: Any, key: str, trainings: Sequence[Row], colours: Colours
         colour, dots = colours.get(training_name(row), GREY), "o" if len(steps) < 16 else None
         axes.plot(steps, losses, color=colour, linewidth=1.4, marker=dots, markersize=4)
         # A training that diverged leaves the chart, or it would flatten all the others.
-        values += [loss for loss in losses if loss <= _MOST_GROWTH * losses[0]] or losses
+        sane = [x for x in losses if key in _LOSSES and x <= _MOST_GROWTH * losses[0]]
+        values += sane or losses
         diverged = diverged or max(losses, default=0) > max(values, default=0)
     if min(values) > 0 and (spread := max(values) / min(values)) > 20:
         axes.set_yscale("log")

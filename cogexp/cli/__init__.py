@@ -1,6 +1,7 @@
 """The `cogexp` command. Each tool is a module here with `add_arguments` and `run`."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     tools = parser.add_subparsers(dest="tool", required=True, metavar="TOOL")
     quieten()
+    gc.set_threshold(100_000)  # a tool keeps most of the rows that it reads, so looking is in vain
     console.survive_any_encoding()
     for name, summary in TOOLS.items():
         tool = tools.add_parser(name, help=summary, description=summary.capitalize() + ".")

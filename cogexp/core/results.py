@@ -7,7 +7,7 @@ A figure that was not measured is None. An interval is [low, high] at 95%.
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
@@ -315,6 +315,8 @@ def _with_scores(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _line_with_scores(old: dict[str, Any]) -> dict[str, Any]:
+    if "scores" in old:
+        return old
     verdicts = zip(_TOOL_SHARES, ("correct", "correct_lenient", "correct_grammar"), strict=True)
     return {"scores": {name: old[key] for name, key in verdicts if old.get(key) is not None}} | old
 
@@ -355,22 +357,20 @@ def read_examples(folder: Path) -> list[ExampleResult]:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return _read_lines(folder / METRICS_FILE)
+    return list(_read_lines(folder / METRICS_FILE))
 
 
 def json_line(values: dict[str, Any]) -> str:
     return json.dumps(finite(values)) + "\n"
 
 
-def _read_lines(path: Path) -> list[dict[str, Any]]:
+def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
     if not path.exists():
-        return []
+        return
     # What follows the last newline is nothing, or a line that its run is still writing.
     *lines, _ = path.read_text(encoding="utf-8", errors="replace").split("\n")
-    values = []
     for number, line in enumerate(lines, 1):
         try:
-            values.append(json.loads(line))
+            yield json.loads(line)
         except ValueError as error:
             raise CogexpError(f"{path}, line {number} is damaged: {error}") from error
-    return values

@@ -96,6 +96,11 @@ def run_of(file: Path) -> Path | None:
     return folder.parent if is_a_runs else None
 
 
+def is_a_run(folder: Path) -> bool:
+    """Or a sweep."""
+    return any((folder / name).is_file() for name in (RESULT_FILE, COMPARISON_FILE))
+
+
 def pick_in(folder: Path) -> Path:
     if (folder / RESULT_FILE).is_file():
         result = read_result(folder)

@@ -153,6 +153,7 @@ def diagnose_files(files: Sequence[str], options: DoctorOptions) -> tuple[list["
     from cogexp.doctor.examine import Settings, examine, fix, opened
 
     quieten()
+    files = list(map(_file_to_examine, files))
     if options.fix and len(files) > 1:
         raise ConfigError("--fix repairs one file at a time.")
     log, named = options.log, (*files, options.reference, options.fix)
@@ -174,6 +175,13 @@ def diagnose_files(files: Sequence[str], options: DoctorOptions) -> tuple[list["
         lines = [line for each in diagnoses for line in (f"=== {each.file}", *each.log)]
         write_text(log, console.printable("\n".join(lines)) + "\n")
     return diagnoses, outcome
+
+
+def _file_to_examine(name: str) -> str:
+    """A run or a sweep stands for its pick. What is wrong with any other name is a finding."""
+    from cogexp.api.model import is_a_run, pick_in
+
+    return str(pick_in(folder)) if is_a_run(folder := Path(name).expanduser()) else name
 
 
 def compare(*folders: Any, **options: Any) -> dict[str, Any]:

@@ -14,7 +14,12 @@ _LOOK_CLOSER = "If it still misbehaves, add --reference with the original model:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", nargs="+", metavar="GGUF", help="for a split model, any one of its shards")
+    add(
+        "files",
+        nargs="+",
+        metavar="GGUF",
+        help="or a run; of a split model, any one shard",
+    )
     add("--reference", metavar="GGUF_OR_MODEL", help="a better GGUF, or the original model")
     add("--fix", metavar="OUT", help="write a copy with repaired metadata")
     add("--prompt", metavar="TEXT", help="a user's message that fails, without template markers")

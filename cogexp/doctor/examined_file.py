@@ -14,6 +14,7 @@ from cogexp.data.bundled import RTS_PROMPT
 from cogexp.doctor.findings import Changes, Diagnosis
 from cogexp.doctor.reference import Reference
 from cogexp.doctor.talk import OPENINGS, ORDERS, QUESTIONS, TEXT, Talk
+from cogexp.runtime.chat.amend import REQUEST_ALONE
 from cogexp.runtime.chat.renderer import TemplateError
 from cogexp.runtime.llama import probe
 from cogexp.runtime.llama.child import TimedOut, run_in_child
@@ -78,6 +79,7 @@ class ExaminedFile:
         self.tensors = {tensor.name: tensor for shard in shards for tensor in shard.tensors}
         self.parameters = sum(shard.parameters for shard in shards)
         self.is_large = self.parameters >= _LARGE_PARAMETERS
+        self.is_task_model = REQUEST_ALONE in str(self.metadata.get(TEMPLATE))
         self.timeout = settings.timeout or round(120 + 60e-9 * sum(shard.size for shard in shards))
         self.runtime = Runtime(settings.threads, sequences=8, gpu_layers=settings.gpu_layers)
         self.subject = probe.Subject(self.header.path, self.runtime)

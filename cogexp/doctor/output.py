@@ -113,7 +113,7 @@ def _all_empty(examined: ExaminedFile) -> bool:
 
 def calls_tools(examined: ExaminedFile) -> Finding | None:
     chat = examined.chat
-    if chat is None:
+    if chat is None or examined.is_task_model:  # which knows no tools but its own
         return None
     replies = examined.run("asking for a tool call", probe.reply, chat.orders, _GREEDY)
     verdicts = _verdicts(replies)

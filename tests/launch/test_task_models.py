@@ -102,6 +102,12 @@ def test_the_pick_is_small_and_stands_beside_its_teacher_and_tf_idf(labels, sear
     assert cogexp.predict(labels.folder, [{"text": text} for text in ASKED]) == list(ACTS)
 
 
+def test_the_doctor_takes_the_run_and_asks_a_task_model_for_no_other_tools(labels):
+    diagnosis = cogexp.diagnose(labels.folder)
+    assert diagnosis["file"] == str(file_of(labels)) and diagnosis["healthy"]
+    assert "weak_model" not in [finding["cause"] for finding in diagnosis["findings"]]
+
+
 def test_the_same_command_trains_nothing_again(labels, search):
     made = [search.launcher.made(stage) for stage in ("teacher", "pool", "student")]
     assert search(*LABELS, "pick.accuracy_tolerance=0.2").result["pick"] == labels.result["pick"]

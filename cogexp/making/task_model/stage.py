@@ -34,7 +34,7 @@ from cogexp.making.task_model.optimizer import StudentOptimizer
 from cogexp.making.task_model.steps import fit
 from cogexp.making.task_model.strategy import Size
 from cogexp.making.task_model.student import Learning, Lessons, new_student, weight_of_meaning
-from cogexp.making.task_model.teaching import AGAIN_RATE, WEIGHTS, School
+from cogexp.making.task_model.teaching import WEIGHTS, School
 from cogexp.making.task_model.tokens import Speller, new_tokenizer
 from cogexp.models.compute.heap import release_memory
 from cogexp.models.parts import Witness, count_parameters
@@ -44,9 +44,10 @@ from cogexp.training.job import WITNESS_FILE
 from cogexp.training.setup import summarize
 from cogexp.training.stage import SavedModel
 
-VERSION = 2
+VERSION = 3
 _SUMMARY, _CALIBRATION = "train.json", "calibration.json"
 _ROUNDED, _WHOLE_SOFTMAX = 0.25, 0.1  # the last shares of a student's steps
+_AGAIN_RATE = 0.2  # of one that is trained further. At twice this, a short training loses a point
 _CONTEXT, _TOKENS_A_WORD, _TOKENS_A_RARE_WORD = 4096, 4, 10
 ENOUGH_FOR_A_RATE, _MOST_ROWS = 200, 2000  # of those that calibrate
 
@@ -160,7 +161,7 @@ def _teach(
         speller.features(school.encoder, school.varier.lexicon),
         speller.twins(),
         hardware.dtype,
-        AGAIN_RATE if start else 1.0,
+        _AGAIN_RATE if start else 1.0,
     )
     steps = math.ceil(size.effort * school.budget.student / lessons.step_tokens)
     lessons.whole_from = steps - math.ceil(_WHOLE_SOFTMAX * steps)

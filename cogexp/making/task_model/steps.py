@@ -20,7 +20,7 @@ from cogexp.training.losses import SFT
 from cogexp.training.objective import Objective
 from cogexp.training.setup import Plan, run
 
-_CHECKPOINTS, _FEWEST_BETWEEN, _HEAP_STEPS = 3, 200, 100
+_CHECKPOINTS, _FEWEST_BETWEEN, _HEAP_STEPS = 3, 200, 40
 
 
 @dataclass(frozen=True)

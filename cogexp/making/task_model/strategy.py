@@ -24,7 +24,7 @@ _TO_CHOOSE = (
     Size(Shape(4, 256, 512), 8000, 2.0),
 )
 # Copying takes two layers, and finding what to copy one more.
-_TO_SPELL = (Size(Shape(3, 128, 256), 2700), Size(Shape(4, 192, 384), 7500, 1.25))
+_TO_SPELL = (Size(Shape(3, 128, 256), 2700), Size(Shape(4, 192, 384), 7500, 1.6))
 
 
 def sizes_for(frame: Frame, words: int, has_little_text: bool = False) -> list[Size]:

@@ -9,6 +9,7 @@ import re
 import string
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from random import Random
 
 from cogexp.data.framing import LETTERS, Frame, Row
@@ -17,9 +18,9 @@ from cogexp.making.task_model.lexicon import Lexicon, Meanings
 
 _WORD, _RUN = re.compile(LETTERS), re.compile(rf"{LETTERS}|[0-9]+")
 _SPACED = re.compile(rf"\s*(?:{LETTERS}|\d+|\S)")
-_TOPICAL, _PLAIN_WORDS = 0.5, 100
+_TOPICAL, _PLAIN_WORDS, _BALANCE = 0.5, 100, 0.6
 _NOISE, _NOVELTY = 0.03, 0.4  # a word is changed at NOISE + NOVELTY / (its count + 1)
-_LEAST_MADE_UP, _SWAPPED = 0.04, 0.5
+_LEAST_MADE_UP, _SWAPPED, _DOUBLED = 0.04, 0.5, 0.02
 _STRANGE = string.printable + "äéíñöøßçžłЖдяλω€£“”’–…你好世界こん한글😀👍"
 _IN_NAMES = "'-àáâãäåæçèéêëìíîïñòóôõöøùúûüýþßłıšžčćğşőř"
 _LONGEST_STRAY = 700  # words
@@ -70,6 +71,11 @@ class Varier:
             self._alike[row.chosen, row.tags].append(at)
             for place, unit in enumerate(self._units[at]):
                 self._places[unit].append((at, place))
+        # A rare choice needs as many variations as a common one, and has fewer rows to give them.
+        counts = Counter(x for row in rows for x in row.chosen or [-1])
+        rarest = (min(counts[x] for x in row.chosen or [-1]) for row in rows)
+        self._rarity = list(accumulate(count**-_BALANCE for count in rarest))
+        self._combines = any(field.member for field in frame.fields)
         self.take_values(rows)
 
     def take_values(self, rows: Sequence[Row]) -> None:
@@ -94,14 +100,17 @@ class Varier:
                     continue
             if random.random() < _SWAPPED:
                 value = random.choice(self._values.get((tag, lead)) or [value])
-            parts[2 * at + 1] = self._made_up(tag, value, random)
+            value = self._made_up(tag, value, random)
+            if random.random() < _DOUBLED * self._novelty.get(tag, 1.0):
+                value = _with_a_word_twice(value, random)
+            parts[2 * at + 1] = value
         if self.frame.spells and not row.texts and (chance := random.random()) < 0.16:
             parts = _restyled(parts, chance / 0.16, random)
         return Row(tuple(parts), row.tags, row.chosen, row.texts)
 
     def loose(self, random: Random) -> str:
         """A request like the task's, whose answer may be any."""
-        at, chance = random.randrange(len(self.rows)), random.random()
+        at, chance = self._drawn(random), random.random()
         units, row = self._units[at], self.rows[at]
         place = random.randrange(len(units) or 1)
         if chance < 0.35 and units:  # it goes on as another row does after the same word
@@ -109,7 +118,8 @@ class Varier:
             units = units[:place] + self._units[other][there:]
         elif chance < 0.65:
             alike = self._alike[row.chosen, row.tags]
-            other = random.choice(alike) if chance < 0.55 else random.randrange(len(self.rows))
+            is_alike = chance < 0.55 and not self._combines  # or new sets of labels are wanted
+            other = random.choice(alike) if is_alike else self._drawn(random)
             more = self._units[other]
             head = units[: place + 1] if random.random() < 0.7 else units
             units = head + more[random.randrange(len(more) or 1) :]
@@ -122,6 +132,9 @@ class Varier:
         return self._disturbed(
             text, random, 0.25 * random.random() * (not self.frame.copies) + 0.03
         )
+
+    def _drawn(self, random: Random) -> int:
+        return random.choices(range(len(self.rows)), cum_weights=self._rarity)[0]
 
     def _reworded(self, units: list[str], topic: list[str], random: Random) -> list[str]:
         """With other words of its topic, so that the student hears the teacher on each."""
@@ -252,6 +265,13 @@ class Varier:
 
 def _cased(word: str, like: str) -> str:
     return word.upper() if like[1:].isupper() else word.capitalize() if like[0].isupper() else word
+
+
+def _with_a_word_twice(value: str, random: Random) -> str:
+    """Few names have one, and it takes more to copy than to go on from the last word."""
+    words = value.split(" ")
+    at = random.randrange(len(words))
+    return " ".join(words[: at + 1] + words[at:]) if words[at].isalpha() else value
 
 
 def _mistyped(word: str, random: Random) -> str:

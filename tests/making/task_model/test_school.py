@@ -73,6 +73,15 @@ def test_a_varied_row_has_new_values_which_its_answer_copies(encoder):
     assert len({x["order"] for x in answers}) > 30 < len({x["who"]["name"] for x in answers})
 
 
+def test_a_rare_label_is_varied_more_than_its_share(encoder):
+    rows = [chat(f"alpha {at}", "common") for at in range(95)]
+    frame, rows, *_ = parts_for(rows + [chat(f"omega {at}", "rare") for at in range(5)], encoder)
+    varier, random = Varier(frame, rows, encoder, None), Random(0)
+    texts = [varier.loose(random) for _ in range(1000)]
+    rare, common = (sum(word in text for text in texts) for word in ("omega", "alpha"))
+    assert 0.15 < rare / (rare + common) < 0.4  # its rows are 5%
+
+
 def test_the_teachers_doubts_count_where_the_answers_part(encoder):
     frame, rows, tokenizer, speller = parts_for(TASKS["labels"], encoder)
     member = {frame.fields[at].member + text: x for x, (at, text) in enumerate(frame.options)}

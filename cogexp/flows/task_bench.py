@@ -36,7 +36,7 @@ from cogexp.making.task_model.tokens import opens_like_an_answer
 from cogexp.models.compute.device import choose_hardware
 
 _ROWS_LOOKED_AT, _MOST_UNLABELLED = 50_000, 50_000
-_MOST_SPARED, _SPARED_SHARE = 600, 0.2  # of the unlabelled rows, to set the fallback's rate by
+_MOST_SPARED, _SPARED_SHARE = 600, 0.2
 _CALLS = CallFormat(opening=CALL[0].strip(), closing=CALL[1].strip(), padding="\n")
 
 # Each answer, and a number that is larger where it is surer.
@@ -50,13 +50,7 @@ class TaskBench(Scoring):
         self._folder = folder
         _check_keys(cfg)
         check_scoring(cfg.gguf_eval)
-        request = replace(whole_request(cfg.data.path, cfg.data), may_lack_answer=True)
-        read = read_records(cfg.data.path, request, store)
-        rows = read.mapped()
-        some = (rows[at] for at in sample_indices(len(rows), _ROWS_LOOKED_AT))
-        if not (answered := [x for x in some if not lacks_answer(x)]):
-            raise NoFrame("no row has an answer")
-        Frame(answered, read.counts.labelled)
+        read = _framed_rows(cfg, store)
         parts = divide(cfg.data, store, Needs(validation=True, unanswered=True))
         data, training = untokenized(parts, cfg.data), parts.rows[TRAINING]
         # Those that were drawn from data.path, validation rows first.
@@ -77,18 +71,11 @@ class TaskBench(Scoring):
         asked = {request_of(record) for record in (*records, *drawn)}
         fallback, off_topic = self._fallback(cfg, training, asked, store)
         super().__init__(cfg, replace(data, off_topic=off_topic), store)
-        hardware = choose_hardware(cfg.trainer.device, cfg.precision.name)
-        if hardware.precision == "fp16":  # loss scaling would miss the optimizer's own numbers
-            hardware = replace(hardware, precision="fp32")
-        own = self.rows(records)
-        encoder = encoder_for(cfg.shrink.encoder, [" ".join(row.parts[::2]) for row in own])
-        self.school = School(self.frame, own, encoder, hardware, store, cfg.seed, cfg.shrink.effort)
+        self.school = self._school_of(self.rows(records))
         asked.update(map(request_of, off_topic), fallback.off_topic if fallback else ())
         pile = training.where(training.unanswered).mapped()
         unanswered = [record for record in pile if request_of(record) not in asked]
-        requests = list(dict.fromkeys(map(request_of, unanswered)))
-        count = min(round(_SPARED_SHARE * len(requests)), _MOST_SPARED) if fallback else 0
-        spared = dict.fromkeys(Random(0).sample(requests, count))
+        spared = _spared(unanswered) if fallback else {}
         unanswered = [record for record in unanswered if request_of(record) not in spared]
         if cfg.objective.asks_a_server:
             unanswered = self._ask_the_server(records, unanswered, drawn)
@@ -124,6 +111,14 @@ class TaskBench(Scoring):
                 known, asked = [x.request for x in school.rows], [x.prompt or "" for x in lines]
                 for place in least_alike(known, asked):
                     lines[place].unlike = True
+
+    def _school_of(self, own: list[Row]) -> School:
+        cfg = self.cfg
+        hardware = choose_hardware(cfg.trainer.device, cfg.precision.name)
+        if hardware.precision == "fp16":  # loss scaling would miss the optimizer's own numbers
+            hardware = replace(hardware, precision="fp32")
+        encoder = encoder_for(cfg.shrink.encoder, [" ".join(row.parts[::2]) for row in own])
+        return School(self.frame, own, encoder, hardware, self.store, cfg.seed, cfg.shrink.effort)
 
     def _tf_idf(self, records: Sequence[Record]) -> list[tuple[str, float]]:
         requests = list(map(request_of, records))
@@ -215,6 +210,25 @@ class TaskBench(Scoring):
             )
         rows = [x for x in Random(0).sample(rows, len(rows)) if request_of(x) not in asked]
         return Fallback(reply, cfg.fallback.rate, list(map(request_of, rows[::2]))), rows[1::2]
+
+
+def _framed_rows(cfg: Config, store: Store) -> Records:
+    """All of data.path. Raises NoFrame before a word is said of how they are divided."""
+    request = replace(whole_request(cfg.data.path, cfg.data), may_lack_answer=True)
+    read = read_records(cfg.data.path, request, store)
+    rows = read.mapped()
+    some = (rows[at] for at in sample_indices(len(rows), _ROWS_LOOKED_AT))
+    if not (answered := [x for x in some if not lacks_answer(x)]):
+        raise NoFrame("no row has an answer")
+    Frame(answered, read.counts.labelled)
+    return read
+
+
+def _spared(unanswered: Sequence[Record]) -> dict[str, None]:
+    """The requests that are not learnt, so that the fallback's rate can be set on them."""
+    requests = list(dict.fromkeys(map(request_of, unanswered)))
+    count = min(round(_SPARED_SHARE * len(requests)), _MOST_SPARED)
+    return dict.fromkeys(Random(0).sample(requests, count))
 
 
 def _check_blanks(read: Records, answered: Sequence[Record]) -> None:

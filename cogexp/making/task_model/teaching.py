@@ -123,7 +123,7 @@ class School:
             usual = Budget(usual.tuning, 3 * usual.pool, 1.3 * usual.student)
         return usual.times(self.effort)
 
-    @property
+    @cached_property
     def words(self) -> int:
         requests = [*(row.request for row in self.distinct), *self.unlabelled]
         return len({x for request in requests for x in self.encoder.words_in(request.lower())})

@@ -107,7 +107,8 @@ def pick_in(folder: Path) -> Path:
         if result.pick:
             return folder / result.pick.path
         if "pick" in read_json(folder / RESULT_FILE):  # 0.1.0 stored none
-            raise _no_pick(folder, result.error or "Its report says why.")
+            ended = result.error and f'Its training ended with "{result.error}"'
+            raise _no_pick(folder, ended or "Its report says why.")
     try:
         picks = _stored_picks(folder) or _picks_so_far(folder)
     except (ValueError, KeyError, TypeError) as error:

@@ -9,7 +9,7 @@ from cogexp.cli.arguments import add_runtime, keywords
 from cogexp.core import console
 from cogexp.doctor.findings import show
 
-_LOOK_CLOSER = "If it still misbehaves, add --reference with the original model: that shows more."
+_LOOK_CLOSER = "If it still misbehaves, add --reference with the model that it was made from."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -31,6 +31,9 @@ _TEMPERATURE = 0.7
 
 def writes(examined: ExaminedFile) -> None:
     reading = examined.reading
+    if examined.is_task_model:
+        examined.observe("plain text", "none: it is a task model")
+        return
     examined.observe("loss", f"{reading.loss:.2f} ({reading.bits_per_byte:.2f} bits a byte)")
     examined.observe("plain text", quote(reading.continuations[-1].text, 28))
 

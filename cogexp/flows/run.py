@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from cogexp.core.config.experiment import Config
 from cogexp.core.errors import CogexpError
+from cogexp.core.results import write_examples
 from cogexp.core.store import Store
 from cogexp.flows.bench import Bench, read_inputs
 from cogexp.flows.run_folder import RunFolder
@@ -24,6 +25,9 @@ def run_flow(cfg: Config, store: Store, folder: RunFolder) -> str:
         # A metric that turned out not to exist must not cost the report.
         known = {name for quant in result.quants for name in quant.scores}
         folder.conclude(cfg.pick if cfg.pick.metric in known else replace(cfg.pick, metric="auto"))
+        raise
+    except KeyboardInterrupt:
+        write_examples(folder.path, folder.examples)  # so that what was scored can be compared
         raise
     return folder.conclude(cfg.pick)
 

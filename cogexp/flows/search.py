@@ -8,10 +8,11 @@ from tempfile import TemporaryDirectory
 from typing import Protocol
 
 from cogexp.core import console
+from cogexp.core.console import counted
 from cogexp.core.errors import CogexpError, ConfigError
 from cogexp.core.loggers import Logger
 from cogexp.core.metrics import PER_TOKEN
-from cogexp.core.results import QuantResult
+from cogexp.core.results import TEACHER, QuantResult
 from cogexp.data.examples import Data
 from cogexp.flows.bench import Bench, Scoring, read_inputs
 from cogexp.flows.run_folder import RunFolder
@@ -128,7 +129,14 @@ def _try(trial: Trial, source: Source, bench: Scoring, folder: RunFolder, starte
     ranked = ranking(bench, folder, any_size=True)
     row, metric = ranked.row_of(quant), ranked.metric
     minutes = (time.monotonic() - started) / 60
-    outcome = (": it holds" if ranked.holds(row) else ": it falls short") if trial.level else ""
+    outcome = ""
+    if trial.level and (bar := ranked.best):
+        whose = "its teacher's" if bar.kind == TEACHER else "the full model's"
+        verdict = "holds" if ranked.holds(row) else "falls short"
+        outcome = (
+            f" on {counted(ranked.examples, 'validation row')}, against {whose} "
+            f"{metric.show(ranked.value(bar))}: it {verdict}"
+        )
     console.say(
         f"{name}, {console.size(quant.bytes)}, {metric.title} {metric.show(ranked.value(row))}"
         f"{outcome}. It took {minutes:.1f} minutes."

@@ -57,9 +57,12 @@ class TaskBench(Scoring):
         drawn = [*data.eval.records, *(data.test.records if data.test else ())]
         self.held_back, records = drawn[: data.held_back], list(data.train.records)
         self.frame = Frame([*records, *self.held_back], data.train.labelled)
+        tested = len(data.test.records) if data.test else 0
         console.say(
-            f"The answers have a frame: {self.frame}.\nMaking a task model, in which model.*, "
-            "optimizer.* and the trainer's steps play no part (shrink.method=prune shrinks one)."
+            f"The answers share a form: {self.frame}.\nMaking a task model, which model.* and "
+            "optimizer.* do not steer (shrink.method=prune shrinks a language model).\n"
+            f"It learns {counted(len(records), 'row')}. {len(data.eval.records):,} others choose "
+            f"its size (layers x width x MLP width), and {tested:,} test it."
         )
         self.sources = {
             request_of(record): source

@@ -114,7 +114,8 @@ def _tested(
         folder.examples += bench.score_unseen(pick.candidate, pick.quant)
     if rows := bench.rows(records):
         console.say(
-            f"\nTraining the pick further, with the {len(rows):,} rows that were held back."
+            f"\nThe pick is {pick.quant.shape}. Last, it learns the {len(rows):,} rows that were "
+            "held back, which takes about a third as long as the first size did."
         )
         spared = bench.unseen.requests
         more = spared if len(spared) < ENOUGH_FOR_A_RATE and not bench.frame.written else ()

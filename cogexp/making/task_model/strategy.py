@@ -30,7 +30,8 @@ _TO_SPELL = (Size(Shape(3, 128, 256), 2700), Size(Shape(4, 192, 384), 7500, 1.6)
 def sizes_for(frame: Frame, words: int, has_little_text: bool = False) -> list[Size]:
     """It saves the time of the smallest where that has no room for the task's different `words`."""
     sizes = list(_TO_SPELL if frame.spells else _TO_CHOOSE)
-    if has_little_text:  # room for words that the rows lack
+    if has_little_text:  # room for words that the rows lack, which no more layers make up for
+        sizes = sizes if frame.spells else sizes[:1]
         return [replace(size, tokens=max(size.tokens, _WIDE_VOCABULARY)) for size in sizes]
     return sizes[words > _WORDS_A_TOKEN * sizes[0].tokens :]
 

@@ -38,6 +38,7 @@ _AGAIN, _AGAIN_RATE, _NEW_SHARE, _OWN_SHARE = 0.25, 0.4, 0.3, 0.2
 # A second encoder's opinion counts up to so many rows, and reads at most so many tokens.
 _FEW_ROWS, _MOST_READ_TWICE = 3000, 250_000
 _FEW_REQUESTS, _LITTLE_TEXT = 1500, 50_000  # the latter in tokens
+_LEAST_FOR_WORDS = 4e6  # a student's tokens: the fewer the rows, the more words are left to learn
 _MADE_A_ROW, _MOST_MADE = 7, 70_000  # rows; tokens
 
 
@@ -120,7 +121,8 @@ class School:
             return self.before.budget.times(_AGAIN)
         usual = Budget.of(self.frame, len(self.rows) + len(self.unlabelled), self.length)
         if self.has_little_text:  # to meet words that the rows lack
-            usual = Budget(usual.tuning, 3 * usual.pool, 1.3 * usual.student)
+            least = 0 if self.frame.spells else _LEAST_FOR_WORDS
+            usual = Budget(usual.tuning, 3 * usual.pool, max(1.3 * usual.student, least))
         return usual.times(self.effort)
 
     @cached_property
@@ -216,7 +218,7 @@ class School:
         off_topic = list(self.fallback.off_topic) if self.fallback else None
 
         def make(folder: Path) -> None:
-            console.say(f"Asking the teacher about {count:,} varied rows.")
+            console.say(f"Having the teacher answer roughly {count:,} varied rows.")
             self.varier.take_values(self.varier.rows)
             soft = self.guesses.usable().chances
             taught(self.teacher(), self.varier, soft, count, off_topic, self.seed).save(folder)

@@ -15,7 +15,7 @@ from cogexp.making.task_model.encoder import Encoder
 from cogexp.making.task_model.optimizer import on_q4_0
 from cogexp.making.task_model.pool import RIVALS, Pool
 from cogexp.making.task_model.stage import student_of
-from cogexp.making.task_model.strategy import Growing, Size
+from cogexp.making.task_model.strategy import Growing, Size, sizes_for
 from cogexp.making.task_model.student import Lessons
 from cogexp.making.task_model.teaching import School
 from cogexp.making.task_model.tokens import Speller, new_tokenizer
@@ -144,6 +144,12 @@ def test_the_baseline_and_the_rows_that_are_least_alike():
     answers, margins = zip(*tf_idf_answers(frame, rows, asked), strict=True)
     assert list(answers) == list(ACTS) and min(margins) == margins[1]
     assert least_alike([row.request for row in rows], asked) == {1}
+
+
+def test_few_rows_of_labels_get_one_size_and_copies_both(encoder):
+    labels = parts_for([chat(f"alpha {at}", "ab"[at % 2]) for at in range(40)], encoder)[0]
+    assert [len(sizes_for(labels, 50, is_little)) for is_little in (True, False)] == [1, 3]
+    assert len(sizes_for(parts_for(TICKETS, encoder)[0], 50, True)) == 2
 
 
 def test_sizes_are_tried_until_one_holds_or_growing_stops_helping():

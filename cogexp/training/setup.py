@@ -59,6 +59,8 @@ def run(plan: Plan, state: dict[str, Any] | None = None) -> Loop:
     objective = plan.objective or prepare_objective(
         plan.model, cfg, hardware, next(plan.batches.from_step(0)), plan.longest, plan.stateful_rows
     )
+    if hardware.precision == "bf16" and not plan.objective:
+        dither(plan.model)
     learner = build_learner(
         objective, cfg, hardware, plan.optimizer_cfg, plan.steps, plan.optimizer, plan.schedule
     )
@@ -112,6 +114,25 @@ def prepare_objective(
     return choose_objective(
         model, hardware, probed, longest, fast=cfg.fast, stateful_rows=stateful_rows
     )
+
+
+@torch.no_grad()
+def dither(model: torch.nn.Module) -> None:
+    """Move each weight that is a bf16 value to a random place that still rounds to that value.
+
+    Most models are published in bf16. From there, the products would see no update until a weight
+    had gone half the way to the next value, which can take much of a short training. From a
+    random place, a share of the weights gets there in proportion to the update.
+    """
+    generator = torch.Generator().manual_seed(0)
+    tables = {x.weight for x in model.modules() if isinstance(x, torch.nn.Embedding)}
+    for weight in trainable(model).values():
+        is_multiplied = weight.dim() > 1 and weight not in tables  # the others are read in fp32
+        if is_multiplied and not (bits := weight.view(torch.int32)).bitwise_and(0xFFFF).any():
+            low = torch.randint(
+                -0x7FFF, 0x8000, weight.shape, generator=generator, dtype=bits.dtype
+            )
+            bits += low.to(weight.device) * (weight != 0)
 
 
 def build_learner(

@@ -27,7 +27,7 @@ from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.inputs import Inputs
 from cogexp.training.job import WITNESS_FILE, TrainingJob
 
-VERSION = 3
+VERSION = 4
 _SUMMARY = "train.json"
 
 

@@ -6,11 +6,13 @@ import pytest
 import torch
 import transformers
 
-from cogexp.core.config.training import OptimizerConfig
+from cogexp.core.config.training import OptimizerConfig, TrainerConfig
 from cogexp.core.errors import ConfigError, TrainingError
-from cogexp.models.compute.device import choose_hardware
+from cogexp.models.compute.device import Hardware, choose_hardware
+from cogexp.training.checkpoints import Checkpoints
 from cogexp.training.learner import build_optimizer, build_schedule
 from cogexp.training.loop import ShuffledBatches
+from cogexp.training.setup import Plan, dither, run
 from tests.training.helpers import (
     AtStep,
     make_loop,
@@ -45,6 +47,38 @@ def test_losses_are_those_of_a_plain_transformers_loop(tmp_path, fast, micro_tok
     assert loop.progress.series("train/grad_norm") == pytest.approx(sizes, rel=1e-3)
     assert min(sizes) > 1  # so clipping took part
     assert loop.progress.examples == 16
+
+
+def test_small_updates_to_a_model_published_in_bf16_count_as_they_do_in_fp32(tmp_path):
+    def losses(precision):
+        model = random_model(initializer_range=0.2).bfloat16().float()
+        plan = Plan(
+            model=model,
+            batches=ShuffledBatches(EXAMPLES, len(EXAMPLES), None),
+            steps=6,
+            cfg=TrainerConfig(save_steps=0),
+            optimizer_cfg=OptimizerConfig(lr=3e-5, schedule="constant", warmup_ratio=0),
+            hardware=Hardware(torch.device("cpu"), precision),
+            checkpoints=Checkpoints(tmp_path, keep=1),
+            callbacks=[],
+            seed=0,
+            longest=40,
+        )
+        return run(plan, None).progress.series("train/loss")
+
+    exact, rounded = losses("fp32"), losses("bf16")
+    assert rounded[0] - rounded[-1] == pytest.approx(exact[0] - exact[-1], rel=0.15)
+
+
+def test_dithered_weights_round_to_what_they_were():
+    model = random_model().bfloat16().float()
+    model.model.layers[0].mlp.up_proj.weight.data[0] = 0
+    before = {name: x.clone() for name, x in model.named_parameters()}
+    dither(model)
+    for name, weight in model.named_parameters():
+        assert torch.equal(weight.bfloat16().float(), before[name])
+        if "proj" in name or "embed" in name or "norm" in name:
+            assert torch.equal(weight, before[name]) == ("proj" not in name)
 
 
 def test_an_epoch_takes_each_example_once_and_any_step_can_be_the_first():

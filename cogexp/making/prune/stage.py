@@ -36,7 +36,7 @@ from cogexp.training.job import WITNESS_FILE
 from cogexp.training.loop import Metrics, ShuffledBatches
 from cogexp.training.stage import SavedModel
 
-VERSION = 4
+VERSION = 5
 # Each recovery costs what it would to train the full model on this many tokens.
 RECOVERY_TOKENS = 60_000
 AUGMENTED_TOKENS = 200_000

@@ -1,0 +1,14 @@
+- +experiment=pretrain
+- data.path=faq.jsonl
+- model.new_tokenizer_size=300
+- model.config.hidden_size=32
+- model.config.intermediate_size=32
+- model.config.num_hidden_layers=1
+- model.config.num_attention_heads=1
+- model.config.num_key_value_heads=1
+- precision=fp32
+- logger=none
+- trainer.max_steps=10
+- trainer.save_steps=6
+- gguf_eval.quant=Q8_0
+- store=tmptyot60r1

@@ -14,12 +14,7 @@ _LOOK_CLOSER = "If it still misbehaves, add --reference with the model that it w
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "files",
-        nargs="+",
-        metavar="GGUF",
-        help="or a run; of a split model, any one shard",
-    )
+    add("files", nargs="+", metavar="GGUF", help="or a run; of a split model, any one shard")
     add("--reference", metavar="GGUF_OR_MODEL", help="a better GGUF, or the original model")
     add("--fix", metavar="OUT", help="write a copy with repaired metadata")
     add("--prompt", metavar="TEXT", help="a user's message that fails, without template markers")

@@ -12,7 +12,8 @@ from cogexp.making.task_model.encoder import Encoder, script_of
 from cogexp.making.task_model.probe import nearest
 
 _MOST_WORDS, _NEW_WORDS, _COMMONEST, _NEIGHBOURS = 20_000, 1500, 400, 6
-_OF_ALL_TOPICS, _OF_A_TOPIC, _RARITY = 50_000, (40, 250), 0.02
+_OF_ALL_TOPICS, _FEWEST_OF_ONE, _MOST_OF_ONE = 50_000, 40, 250  # words
+_RARITY = 0.02
 
 Meanings = Callable[[Sequence[str]], Tensor]  # sentence embeddings
 
@@ -45,7 +46,7 @@ class Lexicon:
             rarity = _RARITY * (torch.arange(len(self.all)) + 500.0).log()[:, None]
             theirs = torch.cat([normalize(senses - self._centre, dim=1), -rarity], 1)
             ours = torch.cat([meanings(requests), torch.ones(len(requests), 1)], 1)
-            count = min(max(_OF_ALL_TOPICS // len(requests), _OF_A_TOPIC[0]), _OF_A_TOPIC[1])
+            count = min(max(_OF_ALL_TOPICS // len(requests), _FEWEST_OF_ONE), _MOST_OF_ONE)
             for request, near in zip(requests, nearest(ours, theirs, count)[1], strict=True):
                 self.topics[request] = [self.all[at] for at in near.tolist()]
         vectors: dict[str, Tensor] = {}

@@ -47,7 +47,7 @@ from cogexp.training.stage import SavedModel
 VERSION = 3
 _SUMMARY, _CALIBRATION = "train.json", "calibration.json"
 _ROUNDED, _WHOLE_SOFTMAX = 0.25, 0.1  # the last shares of a student's steps
-_AGAIN_RATE = 0.2  # of one that is trained further. At twice this, a short training loses a point
+_STUDENT_AGAIN_RATE = 0.2  # at twice this, a short further training loses a point
 _CONTEXT, _TOKENS_A_WORD, _TOKENS_A_RARE_WORD = 4096, 4, 10
 ENOUGH_FOR_A_RATE, _MOST_ROWS = 200, 2000  # of those that calibrate
 
@@ -161,7 +161,7 @@ def _teach(
         speller.features(school.encoder, school.varier.lexicon),
         speller.twins(),
         hardware.dtype,
-        _AGAIN_RATE if start else 1.0,
+        _STUDENT_AGAIN_RATE if start else 1.0,
     )
     steps = math.ceil(size.effort * school.budget.student / lessons.step_tokens)
     lessons.whole_from = steps - math.ceil(_WHOLE_SOFTMAX * steps)

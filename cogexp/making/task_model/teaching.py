@@ -34,7 +34,7 @@ from cogexp.models.parts import trainable
 VERSION = 3
 WEIGHTS, _KEPT, _MEANINGS = "weights.safetensors", "kept.json", "meanings.npy"
 _USUAL_TOKENS, _MOST_EPOCHS, _MOST_POOLED, _PROBED_ROWS = 135_000, 25, 300_000, 20_000
-_AGAIN, _AGAIN_RATE, _NEW_SHARE, _OWN_SHARE = 0.25, 0.4, 0.3, 0.2
+_AGAIN, _TEACHER_AGAIN_RATE, _NEW_SHARE, _OWN_SHARE = 0.25, 0.4, 0.3, 0.2
 # A second encoder's opinion counts up to so many rows, and reads at most so many tokens.
 _FEW_ROWS, _MOST_READ_TWICE = 3000, 250_000
 _FEW_REQUESTS, _LITTLE_TEXT = 1500, 50_000  # the latter in tokens
@@ -285,7 +285,7 @@ class School:
                 teacher = Teacher(self.encoder, self.frame, self.hardware)
                 teacher.probe(self.meanings([row.request for row in self.probed]), self.probed)
             work = self.store.work_folder("teacher", inputs)
-            rate = _AGAIN_RATE if self.before else 1.0
+            rate = _TEACHER_AGAIN_RATE if self.before else 1.0
             teacher.tune(self.varier, soft, self.budget.tuning, self.length, rate, self.seed, work)
             weights = trainable(teacher) | dict(teacher.tags.named_parameters("tags"))
             save_file({name: x.detach().cpu() for name, x in weights.items()}, folder / WEIGHTS)
